@@ -1,0 +1,86 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jlogp.packing import next_token_labels, reset_position_ids, sum_per_segment
+
+
+def test_labels_stop_at_a_packed_boundary():
+    labels = next_token_labels([10, 11, 12, 20, 21], segment_ids=[1, 1, 1, 2, 2])
+    assert labels.tolist() == [11, 12, -100, 21, -100]
+
+
+def test_mask_is_shifted_with_the_labels():
+    assert next_token_labels([10, 11, 12, 13], mask=[0, 0, 1, 0]).tolist() == [-100, 12, -100, -100]
+
+
+def test_unsigned_tokens_and_an_attention_mask_as_segments():
+    labels = next_token_labels(np.uint8([0, 0, 200, 201, 0]), segment_ids=np.bool_([0, 0, 1, 1, 0]))
+    assert labels.tolist() == [-100, -100, 201, -100, -100]
+
+
+def test_positions_restart():
+    assert reset_position_ids([1, 1, 1, 2, 2, 0]).tolist() == [0, 1, 2, 0, 1, 0]
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(arrays(np.int32, (2, 8), elements=st.integers(0, 3)), arrays(bool, (2, 8)))
+def test_against_python_loops(segments, mask):
+    tokens = np.arange(16).reshape(2, 8)
+    labels, positions, sums = np.full((2, 8), -100), np.zeros((2, 8), int), np.zeros((2, 3))
+    for (b, t), segment in np.ndenumerate(segments):
+        if segment:
+            sums[b, segment - 1] += tokens[b, t]
+        if segment and t and segment == segments[b, t - 1]:
+            positions[b, t] = positions[b, t - 1] + 1
+            labels[b, t - 1] = tokens[b, t] if mask[b, t] else -100
+    np.testing.assert_array_equal(next_token_labels(tokens, mask=mask, segment_ids=segments), labels)
+    np.testing.assert_array_equal(reset_position_ids(segments), positions)
+    np.testing.assert_array_equal(sum_per_segment(tokens, segments, 3), sums)
+
+
+def test_sums_are_f32_and_skip_nan_padding():
+    values = jnp.array([jnp.nan] + [1.0] * 301, jnp.bfloat16)
+    total, grad = jax.value_and_grad(lambda v: sum_per_segment(v, np.array([0] + [1] * 301), 1)[0])(values)
+    assert total == 301  # bf16 cannot hold it
+    assert grad.tolist() == [0] + [1] * 301
+
+
+def test_a_segment_past_the_count_is_never_dropped_silently():
+    values, segments = np.ones((2, 3)), np.array([[1, 2, 3], [1, 1, 2]])
+    with pytest.raises(ValueError, match="up to 3, but num_segments is 2"):
+        sum_per_segment(values, segments, 2)
+    sums = jax.jit(sum_per_segment, static_argnums=2)(values, segments, 2)
+    np.testing.assert_array_equal(sums, [[np.nan, np.nan], [2, 1]])
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (2, 0)])
+def test_empty_axes(shape):
+    ids = np.zeros(shape, int)
+    assert next_token_labels(ids, mask=ids, segment_ids=ids).shape == reset_position_ids(ids).shape == shape
+    assert sum_per_segment(ids, ids, 3).shape == (shape[0], 3)
+
+
+def test_rows_sharded_over_an_explicit_axis():
+    mesh = jax.make_mesh((jax.device_count(),), ("data",))
+    plain = np.tile([0, 1, 1, 2], (mesh.size, 1))
+    sharded = jax.device_put(plain, NamedSharding(mesh, PartitionSpec("data")))
+
+    def everything(ids):
+        return next_token_labels(ids, mask=ids, segment_ids=ids), reset_position_ids(ids), sum_per_segment(ids, ids, 2)
+
+    jax.tree.map(np.testing.assert_array_equal, everything(sharded), everything(plain))
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match=r"mask \(2,\) must have the shape of tokens \(3,\)"):
+        next_token_labels([1, 2, 3], mask=[1, 1])
+    with pytest.raises(TypeError, match="tokens must be integers"):
+        next_token_labels([1.5, 2.0])
+    with pytest.raises(ValueError, match="time axis"):
+        reset_position_ids(1)
