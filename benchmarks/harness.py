@@ -20,6 +20,7 @@ import numpy as np
 
 MIB = 2**20
 SHORTEST_SAMPLE = 0.02  # seconds; a faster call is repeated to fill them
+FAR_BEHIND = 1.3
 
 
 class Way:
@@ -47,8 +48,8 @@ def compare(ways: Mapping[str, Way], *, rounds: int = 5, tolerance: float = 2e-2
     errors = _check_agreement(ways, {name: call for name, (call, _, _) in prepared.items()}, tolerance)
     samples: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(rounds):
-        for name, (call, _, _) in prepared.items():
-            samples[name].append(_time(call))
+        for name in _still_in_the_race(samples):
+            samples[name].append(_time(prepared[name][0]))
     return {
         name: Result(statistics.median(samples[name]), compile_seconds, scratch, errors.get(name))
         for name, (_, compile_seconds, scratch) in prepared.items()
@@ -72,13 +73,16 @@ def relative_error(actual: Any, expected: Any) -> float:
     return float(np.max(errors))
 
 
+def peer(name: str) -> str:
+    return name.partition("/")[0]
+
+
 def best_settings(results: Mapping[str, Result]) -> dict[str, Result]:
     """`results` with only the fastest setting of each peer."""
     best: dict[str, str] = {}
     for name, result in results.items():
-        peer = name.partition("/")[0]
-        if peer not in best or result.seconds < results[best[peer]].seconds:
-            best[peer] = name
+        if result.seconds <= results[best.get(peer(name), name)].seconds:
+            best[peer(name)] = name
     return {name: results[name] for name in best.values()}
 
 
@@ -147,6 +151,16 @@ def _check_agreement(ways: Mapping[str, Way], calls: Mapping[str, Callable], tol
             if not errors[name] <= tolerance:
                 raise AssertionError(f"{name} differs from {first} by {errors[name]:.2g}; the limit is {tolerance:g}")
     return errors
+
+
+def _still_in_the_race(samples: Mapping[str, list[float]]) -> list[str]:
+    """Every way but the settings that are far behind another of the same peer."""
+    fastest = {name: min(times, default=0.0) for name, times in samples.items()}
+    return [
+        name
+        for name in samples
+        if all(fastest[name] <= FAR_BEHIND * fastest[rival] for rival in samples if peer(rival) == peer(name))
+    ]
 
 
 def _time(call: Callable[[], Any]) -> float:
