@@ -1,0 +1,60 @@
+"""A Python function as a pytree: the arrays that it closes over are the leaves, so `jit` and `grad` can reach them."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Literal
+
+
+class Program:
+    """A traced function. Two that do the same steps are equal, so a new lambda does not cause a new compilation."""
+
+    def __init__(self, jaxpr: Any, results: Any):
+        self._jaxpr, self._results = jaxpr, jax.tree.structure(results)
+        self._key = (_structure(jaxpr), self._results)
+
+    def __call__(self, captured: Sequence[Array], *args: Any) -> Any:
+        return self._results.unflatten(jax.core.eval_jaxpr(self._jaxpr, [], *captured, *jax.tree.leaves(args)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Closure:
+    captured: list[Array]
+    program: Program = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *args: Any) -> Any:
+        return self.program(self.captured, *args)
+
+
+def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
+    """Trace `fn` for arguments of these types. Also returns the types of its results.
+
+    Unlike `jax.closure_convert`, this traces anew each time and lifts out concrete arrays too: a module's parameters
+    may have changed since the last call, and a head must not become a constant of the program.
+    """
+    traced, results = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
+    return Closure(list(traced.consts), Program(traced.jaxpr, results)), results
+
+
+def _structure(jaxpr: Any) -> Hashable:
+    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def name(atom: Any) -> Hashable:
+        return (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else numbers[atom]
+
+    steps = [tuple(var.aval for var in numbers)]
+    for eqn in jaxpr.eqns:
+        steps.append((eqn.primitive, tuple(sorted(eqn.params.items())), tuple(map(name, eqn.invars))))
+        numbers |= {var: (len(steps), i) for i, var in enumerate(eqn.outvars)}
+    return tuple(steps), tuple(map(name, jaxpr.outvars))

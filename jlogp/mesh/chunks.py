@@ -1,0 +1,68 @@
+"""A `head_fn` on a mesh. Only the compiler knows how it is sharded, so it runs as written, a chunk of tokens at a time."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp.axes import as_spec, automatic, mesh_of
+from jlogp.logits import LazyLogits, Logits, explicit_layout, map_parts
+from jlogp.mesh.shard import Tokens
+from jlogp.shapes import per_token
+
+LOGITS_PER_DEVICE = 2**24
+
+
+def map_chunks(
+    fn: Callable[[tuple[Logits, ...], Tokens], Any], logits: tuple[Logits, ...], tokens: Tokens, devices: int
+) -> Any:
+    """`fn` on chunks in which the logits of every `head_fn` are an array."""
+    shape, mesh, (token_axes, _) = logits[0].shape[:-1], mesh_of((logits, tokens)), explicit_layout(logits[0])
+
+    def place(x: Array) -> Array:
+        return automatic(lambda x: per_token(x, shape), mesh, as_spec(*token_axes), x)
+
+    logits = tuple(map_parts(lambda x, rows, vocab: place(x) if rows and vocab is None else x, part) for part in logits)
+    tokens = automatic(lambda some: some.spread(shape), mesh, as_spec(*token_axes), tokens)
+    whole = [i for i, axes in enumerate(token_axes) if not axes]
+    if not whole or not math.prod(shape):
+        return fn(tuple(_compute(part, tokens.mask) for part in logits), tokens)
+    axis = max(whole, key=shape.__getitem__)
+    least = min(math.ceil(math.prod(logits[0].shape) / (LOGITS_PER_DEVICE * devices)), shape[axis])
+    count = next(n for n in range(least, shape[axis] + 1) if shape[axis] % n == 0)
+    # Shared arrays are widened out here so that the loop sums their gradients in f32.
+    wide = tuple(map_parts(lambda x, has_tokens, _: x if has_tokens else _widen(x), part) for part in logits)
+
+    @jax.checkpoint
+    def chunk(i: Array) -> Any:
+        def cut(x: Array) -> Array:
+            """Every `count`-th token, so that each device has its share however the axis is split."""
+            x = x.reshape(*x.shape[:axis], shape[axis] // count, count, *x.shape[axis + 1 :])
+            return lax.dynamic_index_in_dim(x, i, axis + 1, keepdims=False)
+
+        parts = jax.tree.map(lambda x, like: x.astype(like.dtype), wide, logits)
+        parts = tuple(map_parts(lambda x, has_tokens, _: cut(x) if has_tokens else x, part) for part in parts)
+        some = jax.tree.map(cut, tokens)
+        return fn(tuple(_compute(part, some.mask) for part in parts), some)
+
+    results = lax.map(chunk, jnp.arange(count))
+    return jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, axis + 1), axis, axis + 2), results)
+
+
+def _widen(x: Array) -> Array:
+    return x.astype(jnp.float32) if x.dtype in (jnp.bfloat16, jnp.float16) else x
+
+
+def _compute(logits: Logits, live: Any) -> Logits:
+    if not isinstance(logits, LazyLogits) or logits.head_fn is None:
+        return logits
+
+    def clean(x: Array, has_tokens: bool, _: int | None) -> Array:
+        """An ignored row may hold NaN. Ones replace it, since zeros are a singular point of a norm."""
+        return jnp.where(live[..., None], x, 1) if has_tokens and x.ndim > live.ndim else x
+
+    return dataclasses.replace(map_parts(clean, logits), vocab_size=None).materialize()

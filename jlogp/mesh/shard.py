@@ -1,0 +1,182 @@
+"""One device's slice of the vocabulary, and the merge of its row statistics with the other slices'.
+
+Every collective is here or in `unchecked`, outside the sweep's loops and its custom derivative.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp import sweep
+from jlogp.axes import Axes
+from jlogp.layout import VocabLayout
+from jlogp.logits import Logits, map_parts, result_dtype, to_source
+from jlogp.mesh import unchecked
+from jlogp.shapes import Shape, per_token, to_int32
+from jlogp.sweep import Batch, Job, Source, Summary, moments
+from jlogp.sweep.moments import Moments, Statistic
+from jlogp.sweep.varying import vary, vary_like, varying_axes
+
+T = TypeVar("T")
+
+
+class Tokens(NamedTuple):
+    """Arrays that begin with the tokens' shape, or with a part of it until they are spread."""
+
+    mask: Array | None
+    temperature: Array | None
+    labels: Array | None
+    inputs: Any
+
+    def spread(self, shape: Shape) -> "Tokens":
+        """Broadcast, with a boolean mask that also leaves out negative labels."""
+        mask, temperature, labels, inputs = jax.tree.map(lambda x: per_token(x, shape), self)
+        live = jnp.ones(shape, bool) if mask is None else mask != 0
+        labels = None if labels is None else to_int32(labels)
+        return Tokens(live if labels is None else live & (labels >= 0), temperature, labels, inputs)
+
+
+def spread(logits: tuple[Logits, ...], tokens: Tokens) -> tuple[tuple[Logits, ...], Tokens]:
+    """Give every per-token array the tokens' whole shape."""
+    shape = logits[0].shape[:-1]
+    parts = (map_parts(lambda x, has_tokens, _: per_token(x, shape) if has_tokens else x, part) for part in logits)
+    return tuple(parts), tokens.spread(shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """`fn(shard, (labels, inputs), shared, *settings)` maps flat per-token inputs to flat per-token results."""
+
+    fn: Callable[..., Any]
+    settings: tuple[Hashable, ...]
+    vocab_size: int | VocabLayout
+    vocab_axes: Axes
+    implementation: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """A task's view of the logits. It speaks in token ids, and `axes` is empty if the vocabulary is whole."""
+
+    batch: Batch
+    axes: Axes
+    vocab_size: int | VocabLayout
+    implementation: str | None
+    live: Array  # As `batch.live`, but not marked as varying over `axes`.
+
+    def only(self, rows: Array) -> "Shard":
+        """With fewer live rows."""
+        batch = dataclasses.replace(self.batch, live=self.batch.live & rows)
+        return dataclasses.replace(self, batch=batch, live=self.live & rows)
+
+    @property
+    def token_count(self) -> int:
+        return self.vocab_size.size if isinstance(self.vocab_size, VocabLayout) else self.vocab_size
+
+    def summarize(self, statistic: Statistic, ids: Array | None = None, given: Any = None) -> Summary:
+        """Over the whole vocabulary, picking the tokens `ids`."""
+        summary = self.sweep(Job(statistic), ids, given)
+        return Summary(self.merge(statistic, summary.moments), self._sum(summary.picked), None)
+
+    def sweep(self, job: Job, ids: Array | None, given: Any = None) -> Summary:
+        """Over this shard alone."""
+        summary = sweep.sweep(dataclasses.replace(job, implementation=self.implementation), self._batch(ids, given))
+        return summary if summary.ids is None else summary._replace(ids=self.tokens_of(summary.ids))
+
+    def take(self, ids: Array) -> Array:
+        """The logits of `ids`: -inf for a negative one."""
+        return self.guard(ids, self._sum(sweep.take(self._batch(ids, None))))
+
+    def guard(self, ids: Array, picked: Array) -> Array:
+        """Picked logits, with NaN for an id past the vocabulary and -inf for a negative one."""
+        return jnp.where(ids < 0, -jnp.inf, picked + jnp.where(ids < self.token_count, 0, jnp.nan))
+
+    def merge(self, statistic: Statistic, local: tuple[Moments, ...]) -> tuple[Moments, ...]:
+        """All shards' moments. A row that is not live gets harmless ones, so nothing after this divides by zero."""
+        if self.axes:
+            rescaled = moments.rescale(statistic, local, lax.pmax([m.peak for m in local], self.axes))
+            local = tuple(Moments(m.peak, *self._sum(m[1:])) for m in rescaled)
+        live = self.live
+        return tuple(Moments(jnp.where(live, m.peak, 0), jnp.where(live, m.total, 1), m.weighted) for m in local)
+
+    def gather(self, x: Array) -> Array:
+        """`[N, K]` on each shard to `[N, shards * K]` on all. As a sum, so that the result is typed as replicated."""
+        if not self.axes:
+            return x
+        mine = jnp.arange(lax.axis_size(self.axes))[None, :, None] == lax.axis_index(self.axes)
+        return lax.collapse(self._sum(jnp.where(mine, x[:, None], 0)), 1)
+
+    def tokens_of(self, columns: Array) -> Array:
+        """The token in each of this shard's columns; negative for padding."""
+        columns = columns + self._offset
+        if isinstance(self.vocab_size, VocabLayout):
+            return jnp.asarray(self.vocab_size.token_ids).at[columns].get(mode="fill", fill_value=-1)
+        return jnp.where(columns < self.vocab_size, columns, -1)
+
+    @property
+    def _offset(self) -> Array | int:
+        return lax.axis_index(self.axes) * self.batch.size if self.axes else 0
+
+    def _sum(self, tree: T) -> T:
+        return jax.tree.map(lambda x: lax.psum(x, self.axes), tree) if self.axes else tree
+
+    def _batch(self, ids: Array | None, given: Any) -> Batch:
+        if ids is not None:
+            real, columns = (ids >= 0) & (ids < self.token_count), ids
+            if isinstance(self.vocab_size, VocabLayout):
+                columns = jnp.asarray(self.vocab_size.sharded_to_full).at[ids].get(mode="clip")
+            columns -= self._offset
+            ids = jnp.where(real & (columns >= 0) & (columns < self.batch.size), columns, -1)
+        ids, given = vary_like((ids, lax.stop_gradient(given)), self.batch.live)
+        return dataclasses.replace(self.batch, ids=ids, given=given)
+
+
+def run_on_shard(task: Task, axes: Axes, logits: tuple[Logits, ...], tokens: Tokens, shared: Any) -> Any:
+    """Flatten the tokens, run the task, and give its results their shape back. Ignored tokens get zeros."""
+    shape = logits[0].shape[:-1]
+
+    def flatten(x: Array) -> Array:
+        return x.reshape(math.prod(shape), *x.shape[len(shape) :])
+
+    logits = tuple(map_parts(lambda x, has_tokens, _: flatten(x) if has_tokens else x, part) for part in logits)
+    live, temperature, labels, inputs = jax.tree.map(flatten, tokens)
+    dtype = result_dtype([jax.ShapeDtypeStruct((), part.dtype) for part in logits])
+    sources = tuple(to_source(part, dtype, live) for part in logits)
+    shard = Shard(Batch(sources, live), axes, task.vocab_size, task.implementation, live)
+    rows = (
+        {} if temperature is None else {"temperature": jnp.where(temperature > 0, temperature, jnp.nan).astype(dtype)}
+    )
+    size = sources[0].size
+    padded = shard.token_count < size * (lax.axis_size(axes) if axes else 1)
+    columns = {"valid": shard.tokens_of(jnp.arange(size)) >= 0} if padded else {}
+    varying = varying_axes((logits, tokens, shared, columns, shard._offset))
+    sources = tuple(_prepare(source, rows, columns, varying, axes) for source in sources)
+    shard = dataclasses.replace(shard, batch=Batch(sources, vary(live, varying)))
+
+    def finish(x: Array) -> Array:
+        x = jnp.where(lax.expand_dims(live, range(1, x.ndim)), x, 0).reshape((*shape, *x.shape[1:]))
+        return unchecked.replicated_result(x, axes)
+
+    return jax.tree.map(finish, task.fn(shard, (labels, inputs), shared, *task.settings))
+
+
+def _prepare(source: Source, rows: dict, columns: dict, varying: frozenset, axes: Axes) -> Source:
+    """Add the options' arrays, and make gradients that are summed over devices add up before they are rounded."""
+
+    def target(name: str, x: Array) -> Array:
+        if name.startswith("captured"):  # The head function sums these itself.
+            return unchecked.captured_input(x, axes)
+        if name != "logits" and varying - varying_axes(x):
+            x = x.astype(source.dtype)
+        x = vary(x, varying)
+        return unchecked.replicated_input(x, axes) if name != "logits" and name in source.rows else x
+
+    source = dataclasses.replace(source, rows=source.rows | rows, columns=source.columns | columns)
+    targets = {name: target(name, x) for name, x in (source.targets | rows).items()}
+    source = source.map(lambda name, x: x if name.startswith("captured") else vary(lax.stop_gradient(x), varying))
+    return dataclasses.replace(source, targets=targets)

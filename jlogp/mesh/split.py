@@ -1,0 +1,140 @@
+"""Split global arrays over the mesh: the vocabulary over its axes, and the tokens over all the others."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+
+from jlogp.axes import Axes, as_spec, automatic, mesh_of
+from jlogp.layout import VocabLayout
+from jlogp.logits import LazyLogits, Logits, explicit_layout, map_parts
+from jlogp.mesh import unchecked
+from jlogp.mesh.chunks import map_chunks
+from jlogp.mesh.shard import Task, Tokens, run_on_shard, spread
+from jlogp.shapes import Shape
+from jlogp.sweep.varying import varying_axes
+
+
+def total_columns(logits: tuple[Logits, ...], vocab_axes: Axes) -> int:
+    """The columns on all shards together."""
+    if not vocab_axes:
+        return logits[0].shape[-1]
+    return logits[0].shape[-1] * _size(mesh_of(logits), _manual_axes(logits, vocab_axes))
+
+
+def run(task: Task, logits: tuple[Logits, ...], tokens: Tokens, shared: Any = None) -> Any:
+    """Run a task on any mesh or none. `shared` is replicated."""
+    mesh, manual = mesh_of((logits, tokens)), _manual_axes(logits, task.vocab_axes)
+    free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
+    if not free:
+        _check_layout(task, mesh, manual)
+        return run_on_shard(task, manual, *spread(logits, tokens), shared)
+    if any(isinstance(part, LazyLogits) and part.head_fn for part in logits):
+        return map_chunks(lambda *chunk: run(task, *chunk, shared), logits, tokens, _size(mesh, free))
+    named = tuple(axis for axis in task.vocab_axes if axis in free)
+    found = [] if task.vocab_axes else [axes for part in logits if (axes := explicit_layout(part)[1])]
+    vocab = found[0] if found else named
+    token_axes, _ = explicit_layout(logits[0], vocab)
+    _check_layout(task, mesh, manual or vocab)
+    if mesh.auto_axes:
+        logits = jax.tree.map(_gradient_sharded_alike, logits)
+    split = functools.partial(_shard_map, task, manual, vocab, token_axes)
+    return automatic(split, mesh, as_spec(*token_axes), logits, tokens, shared)
+
+
+def _manual_axes(logits: tuple[Logits, ...], axes: Axes) -> Axes:
+    """Those of `axes` over which the caller has already split the vocabulary."""
+    mesh = mesh_of(logits) if axes else None
+    if mesh is None:
+        return ()
+    if unknown := [axis for axis in axes if axis not in mesh.axis_names]:
+        where = "there is no mesh: shard the arrays, or use jax.set_mesh, shard_map or pmap"
+        raise ValueError(
+            f"vocab_axis names {unknown[0]!r}, but "
+            + (where if mesh.empty else f"the mesh's axes and sizes are {dict(mesh.shape)}")
+        )
+    manual = tuple(axis for axis in axes if axis in mesh.manual_axes)
+    if manual and manual != axes:
+        raise ValueError(f"vocab_axis names {axes}, but shard_map has split only {manual} of {dict(mesh.shape)}")
+    if unchecked.is_unchecked(manual):
+        return manual
+    # An array that shard_map has replicated is the whole vocabulary, not a shard of it.
+    heads: list[Any] = [part.head_fn for part in logits if isinstance(part, LazyLogits)]
+    for part in logits:
+        map_parts(lambda x, _, vocab: vocab is None or heads.append(x), part)
+    return tuple(axis for axis in manual if axis in varying_axes(heads))
+
+
+def _check_layout(task: Task, mesh: AbstractMesh, axes: Axes) -> None:
+    if isinstance(task.vocab_size, VocabLayout) and _size(mesh, axes) not in (1, task.vocab_size.num_shards):
+        raise ValueError(
+            f"the VocabLayout is for {task.vocab_size.num_shards} shards, but the vocabulary is split over {axes} "
+            f"into {_size(mesh, axes)}"
+        )
+
+
+def _size(mesh: AbstractMesh, axes: Axes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _shard_map(
+    task: Task,
+    manual: Axes,
+    vocab: Axes,
+    token_axes: list[Axes],
+    logits: tuple[Logits, ...],
+    tokens: Tokens,
+    shared: Any,
+) -> Any:
+    mesh, shape = jax.sharding.get_abstract_mesh(), logits[0].shape[:-1]
+    logits, tokens = spread(logits, tokens)
+    token_axes = _share_tokens(mesh, shape, token_axes, vocab)
+
+    def dimensions(x: Array, has_tokens: bool, vocab_dimension: int | None) -> list[Axes]:
+        axes = [*token_axes] if has_tokens else []
+        axes += [()] * (x.ndim - len(axes))
+        if vocab_dimension is not None:
+            axes[vocab_dimension] = vocab
+        return axes
+
+    def pad(x: Array, *kind: Any) -> Array:
+        """New tokens are not live, and new columns are past `task.vocab_size`."""
+        widths = [(0, -n % _size(mesh, axes)) for n, axes in zip(x.shape, dimensions(x, *kind), strict=True)]
+        return jnp.pad(x, widths) if any(after for _, after in widths) else x
+
+    specs = tuple(map_parts(lambda *part: as_spec(*dimensions(*part)), part) for part in logits)
+    results = jax.shard_map(
+        functools.partial(run_on_shard, task, manual or vocab),
+        in_specs=(specs, as_spec(*token_axes), P()),
+        out_specs=as_spec(*token_axes),
+        axis_names=set(mesh.auto_axes),
+        check_vma=not unchecked.is_unchecked(mesh.manual_axes),
+    )(tuple(map_parts(pad, part) for part in logits), jax.tree.map(lambda x: pad(x, True, None), tokens), shared)
+    return jax.tree.map(lambda x: x[tuple(map(slice, shape))], results)
+
+
+def _share_tokens(mesh: AbstractMesh, shape: Shape, token_axes: list[Axes], vocab: Axes) -> list[Axes]:
+    """Give each axis that splits nothing yet to the first token dimension that it divides, or else the longest."""
+    token_axes = list(token_axes)
+    for axis in mesh.auto_axes:
+        if axis not in vocab and not any(axis in axes for axes in token_axes) and shape:
+            left = [n / _size(mesh, axes) for n, axes in zip(shape, token_axes, strict=True)]
+            best = next((i for i, n in enumerate(left) if n % mesh.shape[axis] == 0), left.index(max(left)))
+            token_axes[best] += (axis,)
+    return token_axes
+
+
+@jax.custom_vjp
+def _gradient_sharded_alike(x: Array) -> Array:
+    """We cannot see an input's Auto axes, but can tell the compiler that its gradient has the same."""
+    return x
+
+
+_gradient_sharded_alike.defvjp(
+    lambda x: (x, x), lambda x, ct: (jnp.where(True, ct, x) if ct.dtype == x.dtype else None,)
+)

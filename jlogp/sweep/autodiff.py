@@ -1,0 +1,114 @@
+"""The sweeps as differentiable functions. What is perturbed, and what has a cotangent, decides what runs."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jlogp.sweep import sparse
+from jlogp.sweep.backward import backward, split, with_cotangents
+from jlogp.sweep.forward import Jacobian, Job, Summary, empty_summary, forward, partials
+from jlogp.sweep.moments import Statistic, scale_rows
+from jlogp.sweep.plan import is_few
+from jlogp.sweep.varying import vary_like
+from jlogp.sweep.walk import Batch, Grads, where_live
+
+
+def sweep(job: Job, batch: Batch) -> Summary:
+    """Summarise each live row. The others get the summary of no columns."""
+    if not len(batch.live):
+        return vary_like(empty_summary(job, batch, 0), batch)
+    summary = _differentiable(Rule(functools.partial(_sweep, job), functools.partial(_sweep_back, job)), batch)
+    return summary._replace(moments=tuple(m._replace(peak=lax.stop_gradient(m.peak)) for m in summary.moments))
+
+
+def take(batch: Batch) -> Array:
+    """The final logits of the columns `batch.ids`; 0 for a negative id or a row that is not live."""
+    assert batch.ids is not None
+    few = batch.ids.size and is_few(batch.ids.shape[1], batch.sources[0])
+    summary = _differentiable(Rule(_take, _take_back), batch) if few else sweep(Job(Statistic()), batch)
+    assert summary.picked is not None
+    return jnp.where(batch.ids >= 0, summary.picked, 0)
+
+
+class Rule(NamedTuple):
+    """`zeros` names the arrays that are differentiated, and gives their gradients' types."""
+
+    forward: Callable[[Batch, Grads], tuple[Summary, Any]]  # (batch, zeros) -> (summary, saved)
+    backward: Callable[[Batch, Grads, Any], Grads]  # (batch with cotangents, zeros, saved) -> gradients
+
+
+def _differentiable(rule: Rule, batch: Batch) -> Summary:
+    targets = tuple(source.targets for source in batch.sources)
+    sources = tuple(dataclasses.replace(source, targets={}) for source in batch.sources)
+    names = [tuple(group) for group in targets]
+    # The two rules are traced later, perhaps outside the caller's `default_matmul_precision`.
+    precision = functools.partial(jax.default_matmul_precision, jax.config.jax_default_matmul_precision)
+
+    def zeros(batch: Batch, dtypes: Grads) -> Grads:
+        return tuple(
+            {name: jnp.zeros_like(source.arrays[name], like.dtype) for name, like in group.items()}
+            for source, group in zip(batch.sources, dtypes, strict=True)
+        )
+
+    @jax.custom_vjp
+    def run(targets: Grads, batch: Batch) -> Summary:
+        return rule.forward(batch, tuple({} for _ in targets))[0]
+
+    def run_forward(targets: Any, batch: Any) -> tuple[Summary, Any]:
+        batch = custom_vjp_primal_tree_values(batch)
+        dtypes = tuple({k: jnp.zeros(0, x.value.dtype) for k, x in group.items() if x.perturbed} for group in targets)
+        with precision():
+            summary, saved = rule.forward(batch, zeros(batch, dtypes))
+        return summary, (batch, dtypes, summary, saved)
+
+    def run_backward(residuals: Any, cotangents: Summary) -> tuple[Any, None]:
+        batch, dtypes, summary, saved = residuals
+        cotangents = jax.tree.map(lambda ct: None if isinstance(ct, SymbolicZero) else ct, cotangents)
+        with precision():
+            grads = rule.backward(with_cotangents(batch, summary, cotangents), zeros(batch, dtypes), saved)
+        return tuple({k: group.get(k) for k in keys} for group, keys in zip(grads, names, strict=True)), None
+
+    run.defvjp(run_forward, run_backward, symbolic_zeros=True)
+    return run(targets, lax.stop_gradient(dataclasses.replace(batch, sources=sources)))
+
+
+def _sweep(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Jacobian]:
+    names = tuple(map(tuple, zeros))
+    return forward(job, batch, partials(job.statistic, names) if _head_is_frozen(batch, zeros) else ())
+
+
+def _head_is_frozen(batch: Batch, zeros: Grads) -> bool:
+    """Whether every gradient asked for is a row's own, so that the forward sweep can accumulate it."""
+    rows, columns = split(batch, zeros)
+    heads = [source for source, group in zip(batch.sources, rows, strict=True) if group]
+    few_picks = batch.ids is None or is_few(batch.ids.shape[1], batch.sources[0])
+    return not any(columns) and few_picks and all(source.has_matrix for source in heads)
+
+
+def _sweep_back(job: Job, batch: Batch, zeros: Grads, jacobian: Jacobian) -> Grads:
+    sums = batch.cotangents.moments
+    if not jacobian or (not job.statistic.score_is_loss and any(ct.weighted is not None for ct in sums)):
+        return backward(job, batch, zeros)
+    grads = tuple({name: jnp.zeros_like(x, batch.dtype) for name, x in group.items()} for group in zeros)
+    if batch.cotangents.picked is not None:
+        grads = _take_back(batch, grads, None)
+    for partial, derivative in jacobian.items():
+        if (ct := getattr(sums[partial.of], partial.field)) is not None:
+            grads[partial.source][partial.name] += scale_rows(ct, derivative)
+    return where_live(batch.live, grads, zeros)
+
+
+def _take(batch: Batch, zeros: Grads) -> tuple[Summary, None]:
+    assert batch.ids is not None
+    return Summary((), sparse.forward(batch, batch.ids), None), None
+
+
+def _take_back(batch: Batch, zeros: Grads, saved: None) -> Grads:
+    assert batch.ids is not None
+    return zeros if batch.cotangents.picked is None else sparse.backward(batch, batch.ids, zeros)

@@ -1,0 +1,120 @@
+"""The forward sweep: each row's picks and moments and, for a frozen head, their derivatives."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jlogp.sweep import moments, picks
+from jlogp.sweep.moments import Moments, Statistic
+from jlogp.sweep.plan import on_platform, tiles
+from jlogp.sweep.varying import vary_like
+from jlogp.sweep.walk import Batch, Grads, walk
+
+Names = tuple[tuple[str, ...], ...]  # For each source, the arrays that are differentiated.
+
+
+class Summary(NamedTuple):
+    moments: tuple[Moments, ...]  # For each source. The first leaves out the picked columns.
+    picked: Array | None  # [N, K] final logits; 0 for a negative id
+    ids: Array | None  # [N, K] what `Job.choose` chose
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The static half of a request."""
+
+    statistic: Statistic
+    # Replaces the batch's ids, given whole rows of logits and `Batch.given`.
+    choose: Callable[[Array, Any], Array] | None = None
+    implementation: str | None = None
+
+
+class Partial(NamedTuple):
+    """The derivative of one of a row's sums by one of that row's inputs."""
+
+    source: int
+    name: str
+    of: int
+    field: str
+
+
+Jacobian = dict[Partial, Array]
+
+
+def partials(statistic: Statistic, names: Names) -> list[Partial]:
+    """The derivatives worth accumulating in the forward sweep: `E_p[W]` and its like, at one matmul each."""
+    found = []
+    for i, wanted in enumerate(names):
+        sums = [(i, "total")]
+        if statistic.score_is_loss:
+            sums += [(j, "weighted") for j, slopes in enumerate(statistic.slopes) if slopes and (j == i or slopes[i])]
+        found += [Partial(i, name, j, field) for name in wanted for j, field in sums]
+    return found
+
+
+def forward(job: Job, batch: Batch, wanted: Sequence[Partial] = ()) -> tuple[Summary, Jacobian]:
+    def start(rows: int) -> tuple[Summary, Jacobian]:
+        shapes = {p: batch.sources[p.source].rows[p.name].shape[1:] for p in wanted}
+        jacobian = {p: jnp.zeros((rows, *shape), batch.dtype) for p, shape in shapes.items()}
+        return empty_summary(job, batch, rows), jacobian
+
+    def step(tile: Batch, state: tuple[Summary, Jacobian]) -> tuple[tuple[Summary, Jacobian], Grads]:
+        raws = [source.raw() for source in tile.sources]
+        summary, logits = absorb(job, tile, raws, state[0])
+        jacobian = _rescale(job.statistic, state[1], state[0].moments, summary.moments)
+        for partial in wanted:
+            jacobian[partial] += _derivative(job.statistic, tile, raws, logits, summary.moments, partial)
+        return (summary, jacobian), no_grads
+
+    tokens, no_grads = len(batch.live), tuple({} for _ in batch.sources)
+    whole_rows = job.choose is not None or (batch.ids is not None and batch.ids.shape[1] > 256)
+    return on_platform(
+        lambda plan: vary_like(walk(step, batch, plan, start, start(tokens), no_grads)[0], batch),
+        lambda platform: tiles(platform, batch.sources, tokens, whole_rows=whole_rows, head_grad=False),
+    )
+
+
+def empty_summary(job: Job, batch: Batch, rows: int) -> Summary:
+    picked = None if batch.ids is None else jnp.zeros((rows, batch.ids.shape[1]), batch.dtype)
+    ids = None if job.choose is None else jnp.zeros_like(picked, jnp.int32)
+    return Summary(moments.empty(job.statistic, rows, batch.dtype), picked, ids)
+
+
+def absorb(job: Job, tile: Batch, raws: Sequence[Array], summary: Summary) -> tuple[Summary, list[Array]]:
+    """Merge a tile into the summary. Also returns its final logits, with the picks banned."""
+    logits = [source.finish(raw) for source, raw in zip(tile.sources, raws, strict=True)]
+    chosen = None if job.choose is None else job.choose(logits[0], tile.given)
+    ids, picked = tile.ids if chosen is None else chosen, summary.picked
+    if ids is not None and picked is not None:
+        picked = picks.take(logits[0], ids, picked)
+        logits[0] = picks.ban(logits[0], ids)
+    return Summary(moments.absorb(job.statistic, summary.moments, logits, tile.given), picked, chosen), logits
+
+
+def _rescale(statistic: Statistic, jacobian: Jacobian, old: Sequence[Moments], new: Sequence[Moments]) -> Jacobian:
+    rescaled = {}
+    for partial in jacobian:
+        sums = [[jacobian.get(partial._replace(of=j, field=f)) for f in Moments._fields[1:]] for j in range(len(old))]
+        moved = moments.rescale(
+            statistic, [Moments(m.peak, *pair) for m, pair in zip(old, sums, strict=True)], [m.peak for m in new]
+        )
+        rescaled[partial] = getattr(moved[partial.of], partial.field)
+    return rescaled
+
+
+def _derivative(
+    statistic: Statistic,
+    tile: Batch,
+    raws: Sequence[Array],
+    logits: Sequence[Array],
+    current: Sequence[Moments],
+    partial: Partial,
+) -> Array:
+    seeds = [Moments(m.peak, None, None) for m in current]
+    seeds[partial.of] = seeds[partial.of]._replace(**{partial.field: jnp.ones_like(current[0].peak)})
+    dz = moments.cotangent(statistic, partial.source, logits, seeds, tile.given)
+    everyone = jnp.ones(len(dz), bool)  # Rows do not mix here, and the walk drops those that are not live.
+    return tile.sources[partial.source].pull_back(raws[partial.source], dz, everyone, (partial.name,))[partial.name]

@@ -1,0 +1,26 @@
+"""Picked columns, such as the label's: kept out of a row's sums, so that `1 - p` never comes from a subtraction.
+
+`ids [R, K]` count from the tile's first column. One outside the tile picks nothing.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def take(z: Array, ids: Array, picked: Array) -> Array:
+    """`picked`, with the values that this tile holds filled in."""
+    inside = (ids >= 0) & (ids < z.shape[1])
+    return jnp.where(inside, jnp.take_along_axis(z, ids, axis=1, mode="clip", wrap_negative_indices=False), picked)
+
+
+def ban(z: Array, ids: Array) -> Array:
+    if ids.shape[1] == 1:
+        return jnp.where(jnp.arange(z.shape[1])[None] == ids, -jnp.inf, z)
+    return z.at[jnp.arange(len(z))[:, None], ids].set(-jnp.inf, mode="drop", wrap_negative_indices=False)
+
+
+def add(dz: Array, ids: Array, d_picked: Array) -> Array:
+    """Add the picks' cotangents to a gradient that is zero in their columns."""
+    if ids.shape[1] == 1:
+        return jnp.where(jnp.arange(dz.shape[1])[None] == ids, d_picked, dz)
+    return dz.at[jnp.arange(len(dz))[:, None], ids].add(d_picked, mode="drop", wrap_negative_indices=False)

@@ -1,0 +1,185 @@
+"""The loops: over blocks of live rows, over windows of columns, and over both in either order."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp.sweep.plan import Plan
+from jlogp.sweep.source import VOCAB_AXIS, Arrays, Source
+from jlogp.sweep.varying import vary, vary_like, varying_axes
+
+Carry = TypeVar("Carry")
+State = TypeVar("State")
+Grads = tuple[Arrays, ...]  # One dict for each source.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Everything that a sweep reads. Cut down to a block of rows or a window of columns, it is still a Batch."""
+
+    sources: tuple[Source, ...]
+    live: Array  # [N]
+    ids: Array | None = None  # [N, K] columns of the first source to pick; negative for none
+    given: Any = None  # [N, ...] constants for the statistic
+    cotangents: Any = None  # [N, ...] in the backward pass
+
+    @property
+    def size(self) -> int:
+        return self.sources[0].size
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.sources[0].dtype
+
+    def take_rows(self, index: Array) -> "Batch":
+        """The rows at `index`. One past the end gives a row that is not live."""
+        rows = [source.rows for source in self.sources], self.ids, self.given, self.cotangents
+        source_rows, *others = jax.tree.map(lambda x: x.at[index].get(mode="clip", wrap_negative_indices=False), rows)
+        return Batch(tuple(map(Source.with_rows, self.sources, source_rows)), index < len(self.live), *others)
+
+    def window(self, step: Array | int, width: int) -> tuple["Batch", Array | int]:
+        """Window number `step` and its first column. The last overlaps the one before it, so nothing is padded."""
+        start = jnp.minimum(step * width, self.size - width) if self.size % width else step * width
+        skip = step * width - start
+        ids = None if self.ids is None else jnp.where(self.ids >= step * width, self.ids - start, -1)
+        sources = tuple(source.window(start, width, skip) for source in self.sources)
+        return dataclasses.replace(self, sources=sources, ids=ids), start
+
+
+class Blocks(NamedTuple):
+    """The live rows, moved to the front."""
+
+    index: Array  # [blocks, rows] the row in each slot; N in an empty one
+    slot: Array  # [N] the slot of each live row
+    filled: Array  # how many blocks hold a live row
+
+
+def live_blocks(batch: Batch, rows: int) -> Blocks:
+    total = len(batch.live)
+    slots = -(-total // rows) * rows
+    seen = jnp.cumsum(batch.live, dtype=jnp.int32)
+    slot = jnp.where(batch.live, seen - 1, slots)
+    index = jnp.full(slots, total, jnp.int32).at[slot].set(jnp.arange(total, dtype=jnp.int32), mode="drop")
+    filled = -(-seen[-1] // rows)
+    if any(source.head_fn for source in batch.sources) and (axes := jax.sharding.get_abstract_mesh().manual_axes):
+        # A head function may hold collectives, so every device must call it equally often.
+        filled = lax.pmax(vary(filled, axes), axes)
+    return Blocks(index.reshape(-1, rows), slot, _largest_under_vmap(filled))
+
+
+@jax.custom_batching.custom_vmap
+def _largest_under_vmap(count: Array) -> Array:
+    """A loop whose length is batched selects its whole carry at every step; a few empty blocks cost less."""
+    return count
+
+
+@_largest_under_vmap.def_vmap
+def _(axis_size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
+    return _largest_under_vmap(count.max(initial=0)), False
+
+
+def where_live(live: Array, tree: State, otherwise: State) -> State:
+    return jax.tree.map(
+        lambda x, y: jnp.where(lax.expand_dims(live, range(1, x.ndim)), x.astype(y.dtype), y), tree, otherwise
+    )
+
+
+def map_rows(
+    fn: Callable[[Batch, Carry], tuple[State, Carry]], batch: Batch, rows: int, blank: State, carry: Carry
+) -> tuple[State, Carry]:
+    """`lax.map` over blocks of live rows, with a run-time length and a carry. Other rows stay as in `blank`."""
+    if len(batch.live) <= rows and not any(source.head_fn for source in batch.sources):
+        results, carry = fn(batch, carry)
+        return where_live(batch.live, results, blank), carry
+    blocks = live_blocks(batch, min(rows, len(batch.live)))
+
+    def body(i: Array, state: tuple[State, Carry]) -> tuple[State, Carry]:
+        index = blocks.index[i]
+        results, carry = fn(batch.take_rows(index), state[1])
+        put = lambda out, x: out.at[index].set(x.astype(out.dtype), mode="drop", wrap_negative_indices=False)  # noqa: E731
+        return jax.tree.map(put, state[0], results), carry
+
+    return _loop(blocks.filled, body, (vary_like(blank, batch), carry))
+
+
+def fold_columns(fn: Callable[[Batch, Array | int, Carry], Carry], batch: Batch, width: int, carry: Carry) -> Carry:
+    """Fold `fn(window, start, carry)` over the columns, last window first: a later write replaces its overlap."""
+    steps = -(-batch.size // width)
+    if steps == 1:
+        return fn(*batch.window(0, batch.size), carry)
+    body = lambda i, carry: fn(*batch.window(steps - 1 - i, width), carry)  # noqa: E731
+    return lax.fori_loop(jnp.int32(0), jnp.int32(steps), body, vary_like(carry, batch))
+
+
+def _loop(count: Array, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+    return lax.fori_loop(vary(jnp.int32(0), varying_axes(count)), count, body, carry)
+
+
+def zero_sums(batch: Batch, like: Grads) -> Grads:
+    """Accumulators for the gradients of the column arrays named in `like`."""
+    return tuple(
+        {name: jnp.zeros_like(source.columns[name], source.dtype) for name in names}
+        for source, names in zip(batch.sources, like, strict=True)
+    )
+
+
+Step = Callable[[Batch, State], tuple[State, Grads]]
+
+
+def walk(
+    step: Step[State], batch: Batch, plan: Plan, start: Callable[[int], State], blank: State, column_grads: Grads
+) -> tuple[State, Grads]:
+    """Run `step(tile, state) -> (state, column gradients)` on every tile that has a live row.
+
+    `start(n)` is the first state of `n` rows. Returns each row's last state, typed as `blank`, and the column
+    gradients summed over rows, typed as `column_grads`.
+    """
+    if plan.columns < batch.size and (plan.columns_outer or jax.tree.leaves(column_grads)):
+        return _columns_then_rows(step, batch, plan, start, blank, column_grads)
+
+    def row_block(block: Batch, sums: Grads) -> tuple[State, Grads]:
+        def tile(window: Batch, _: Array | int, carry: tuple[State, Grads]) -> tuple[State, Grads]:
+            state, grads = step(window, carry[0])
+            return state, jax.tree.map(jnp.add, carry[1], grads)
+
+        return fold_columns(tile, block, plan.columns, (start(len(block.live)), sums))
+
+    states, sums = map_rows(row_block, batch, plan.rows, blank, zero_sums(batch, column_grads))
+    return states, jax.tree.map(lambda total, like: total.astype(like.dtype), sums, column_grads)
+
+
+def _columns_then_rows(
+    step: Step[State], batch: Batch, plan: Plan, start: Callable[[int], State], blank: State, column_grads: Grads
+) -> tuple[State, Grads]:
+    """Each window of the head is sliced once, and its gradient is complete, and rounded, before the next."""
+    rows = min(plan.rows, len(batch.live))
+    blocks = live_blocks(batch, rows)
+
+    def column_window(window: Batch, first: Array | int, carry: tuple[State, Grads]) -> tuple[State, Grads]:
+        def tile(i: Array, carry: tuple[State, Grads]) -> tuple[State, Grads]:
+            state = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * rows, rows), carry[0])
+            state, grads = step(window.take_rows(blocks.index[i]), state)
+            states = jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, i * rows, 0), carry[0], state)
+            return states, jax.tree.map(jnp.add, carry[1], grads)
+
+        states, sums = _loop(blocks.filled, tile, (carry[0], zero_sums(window, column_grads)))
+        return states, put_columns(carry[1], sums, first)
+
+    states, grads = fold_columns(column_window, batch, plan.columns, (start(blocks.index.size), column_grads))
+    states = jax.tree.map(lambda x: x.at[blocks.slot].get(mode="clip", wrap_negative_indices=False), states)
+    return where_live(batch.live, states, blank), grads
+
+
+def put_columns(grads: Grads, windows: Grads, first: Array | int) -> Grads:
+    return tuple(
+        {
+            k: lax.dynamic_update_slice_in_dim(x, window[k].astype(x.dtype), first, VOCAB_AXIS[k])
+            for k, x in whole.items()
+        }
+        for whole, window in zip(grads, windows, strict=True)
+    )

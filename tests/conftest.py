@@ -1,0 +1,29 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+from jlogp import request
+from jlogp.sweep import plan
+
+jax.config.update("jax_num_cpu_devices", 8)
+settings.register_profile(
+    "jlogp", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("jlogp")
+
+
+@pytest.fixture
+def set_tiles(monkeypatch):
+    """Make small inputs take many tiles: `set_tiles(rows, columns)`."""
+
+    def set_tiles(rows=4, columns=8, columns_outer=True):
+        tiny = plan.CPU._replace(
+            rows=(rows, rows), tile=rows * columns, array_block=0, wide_block=0, gathered=0, columns_outer=columns_outer
+        )
+        monkeypatch.setattr(plan, "CPU", tiny)
+        monkeypatch.setattr(plan, "ACCELERATOR", tiny)
+        monkeypatch.setattr(plan, "LANES", 1)
+        request._run_jitted.clear_cache()
+
+    yield set_tiles
+    request._run_jitted.clear_cache()

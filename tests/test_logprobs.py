@@ -1,0 +1,70 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jlogp
+from tests.oracle import Problem, check, check_stats, plain_stats, plain_stats_on
+
+HEADS = ["array", "kernel", "embedding", "head_fn"]
+EVERYTHING = {"bias": True, "softcap": 4.0, "temperature": 2, "masked": True, "vocab_size": 30}
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_one_tile(head):
+    check_stats(Problem(head, **EVERYTHING))
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_many_tiles(head, set_tiles):
+    set_tiles()
+    check_stats(Problem(head, lora=3, **EVERYTHING))
+
+
+@pytest.mark.parametrize("columns_outer", [False, True])
+@pytest.mark.parametrize("head", ["kernel", "embedding"])
+def test_frozen_head(head, columns_outer, set_tiles):
+    set_tiles(columns_outer=columns_outer)
+    check_stats(Problem(head, lora=0, **EVERYTHING), "logprobs", wrt=["hidden", "temperature", "a"])
+
+
+@pytest.mark.parametrize("field", ["entropy", "logsumexp"])
+def test_frozen_head_with_other_statistics(field, set_tiles):
+    set_tiles()
+    check_stats(Problem(masked=True), field, wrt=["hidden"])
+
+
+@pytest.mark.parametrize(("head", "dtype"), [("array", "bfloat16"), ("embedding", "bfloat16"), ("kernel", "float16")])
+def test_narrow_dtypes(head, dtype, set_tiles):
+    set_tiles()
+    check_stats(Problem(head, dtype=dtype, masked=True))
+
+
+@pytest.mark.parametrize("tokens", [(), (5,), (2, 1, 3), (0,), (2, 0)])
+@pytest.mark.parametrize("head", ["array", "kernel"])
+def test_any_leading_axes(head, tokens):
+    check_stats(Problem(head, tokens))
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_support(head, set_tiles):
+    set_tiles()
+    problem = Problem(head, lora=0, **EVERYTHING)
+    labels, support = problem.labels, problem.ids(5)
+    check(
+        problem,
+        lambda z, **o: jlogp.token_stats(z, labels, support=support, **o),
+        lambda z: plain_stats_on(support, z, labels),
+    )
+
+
+@pytest.mark.parametrize(("head", "wrt"), [("array", None), ("kernel", None), ("embedding", ["hidden"])])
+def test_gather(head, wrt, set_tiles):
+    set_tiles()
+    problem = Problem(head, **EVERYTHING)
+    ids = problem.ids(5)
+
+    def plain(z):
+        return jnp.where(ids < 0, 0, jnp.take_along_axis(jax.nn.log_softmax(z), ids, -1))
+
+    check(problem, lambda z, **options: jlogp.gather_logprobs(z, ids, **options), plain, wrt)
