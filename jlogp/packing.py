@@ -6,10 +6,11 @@ attention mask is also valid as `segment_ids`.
 
 import functools
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+
+from jlogp.shapes import check_shape, first_offender
 
 IGNORED_LABEL = -100
 
@@ -30,11 +31,11 @@ def next_token_labels(
     live = jnp.broadcast_to(live, tokens.shape)
     if mask is not None:
         mask = jnp.asarray(mask)
-        _check_same_shape("mask", mask, "tokens", tokens)
+        check_shape("mask", mask, tokens.shape, "that of tokens")
         live &= jnp.roll(mask, -1, axis=-1) != 0
     if segment_ids is not None:
         segment_ids = _integer_rows("segment_ids", segment_ids)
-        _check_same_shape("segment_ids", segment_ids, "tokens", tokens)
+        check_shape("segment_ids", segment_ids, tokens.shape, "that of tokens")
         live &= (segment_ids > 0) & (segment_ids == jnp.roll(segment_ids, -1, axis=-1))
     return jnp.where(live, jnp.roll(tokens, -1, axis=-1), IGNORED_LABEL)
 
@@ -55,10 +56,9 @@ def sum_per_segment(values: ArrayLike, segment_ids: ArrayLike, num_segments: int
     its row NaN.
     """
     values, segment_ids = jnp.asarray(values), _integer_rows("segment_ids", segment_ids)
-    _check_same_shape("segment_ids", segment_ids, "values", values)
-    largest = segment_ids.max(initial=0)
-    if not isinstance(largest, jax.core.Tracer) and largest > num_segments:
-        raise ValueError(f"segment_ids go up to {largest}, but num_segments is {num_segments}")
+    check_shape("segment_ids", segment_ids, values.shape, "that of values")
+    if (bad := first_offender(lambda ids: ids > num_segments, segment_ids)) is not None:
+        raise ValueError(f"segment_ids hold {bad}, but num_segments is {num_segments}")
     return _sum_per_segment(values, segment_ids, num_segments)
 
 
@@ -78,8 +78,3 @@ def _integer_rows(name: str, array: ArrayLike) -> jax.Array:
     if array.ndim == 0:
         raise ValueError(f"{name} must have a time axis, but is a scalar")
     return array.astype(int)  # signed and wide, so that it can hold -100
-
-
-def _check_same_shape(name: str, array: jax.Array, other_name: str, other: jax.Array) -> None:
-    message = f"{name} {array.shape} must have the shape of {other_name} {other.shape}"
-    chex.assert_equal_shape([array, other], custom_message=message, exception_type=ValueError)

@@ -5,15 +5,16 @@ Both are a `LogProbFunction`. A negative label gives 0 and no gradient. A label 
 """
 
 from collections.abc import Callable
-from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jlogp.logits import LazyLogits, Logits, result_dtype
+from jlogp.shapes import check_shape, first_offender, floats, integers, to_int32
 
-def naive_logprobs(logits: Any, labels: ArrayLike) -> jax.Array:
+
+def naive_logprobs(logits: Logits | ArrayLike, labels: ArrayLike) -> jax.Array:
     """Log-softmax of `logits [..., V]`, then the entry at `labels [...]`."""
 
     def gather(z: jax.Array, ids: jax.Array) -> jax.Array:
@@ -22,7 +23,7 @@ def naive_logprobs(logits: Any, labels: ArrayLike) -> jax.Array:
     return _score(gather, logits, labels)
 
 
-def categorical_logprobs(logits: Any, labels: ArrayLike) -> jax.Array:
+def categorical_logprobs(logits: Logits | ArrayLike, labels: ArrayLike) -> jax.Array:
     """Log-mass of `labels [...]` under the categorical distribution that `logits [..., V]` normalise to."""
 
     def log_mass(z: jax.Array, ids: jax.Array) -> jax.Array:
@@ -33,15 +34,15 @@ def categorical_logprobs(logits: Any, labels: ArrayLike) -> jax.Array:
     return _score(log_mass, logits, labels)
 
 
-def _score(formula: Callable[[jax.Array, jax.Array], jax.Array], logits: Any, labels: ArrayLike) -> jax.Array:
-    z = logits.materialize() if hasattr(logits, "materialize") else jnp.asarray(logits)
-    z = z.astype(jnp.promote_types(z.dtype, jnp.float32))
-    ids = jnp.asarray(labels)
-    chex.assert_type(ids, int, custom_message="labels must be integers", exception_type=TypeError)
-    chex.assert_shape(ids, z.shape[:-1], custom_message=f"labels, for logits {z.shape}", exception_type=ValueError)
-    ids = ids.astype(int)
+def _score(
+    formula: Callable[[jax.Array, jax.Array], jax.Array], logits: Logits | ArrayLike, labels: ArrayLike
+) -> jax.Array:
+    z = logits.materialize() if isinstance(logits, LazyLogits) else jnp.asarray(floats("logits", logits))
+    z, given = z.astype(result_dtype(z)), integers("labels", labels)
+    check_shape("labels", given, z.shape[:-1], f"the logits have shape {z.shape}")
+    if (label := first_offender(lambda x: x >= z.shape[-1], given)) is not None:
+        raise ValueError(f"labels hold {label}, but the vocabulary has only {z.shape[-1]} tokens")
+    ids = to_int32(jnp.asarray(given))
     live, bad = ids >= 0, ids >= z.shape[-1]
-    if not isinstance(bad, jax.core.Tracer) and bad.any():
-        raise ValueError(f"labels hold {ids.max()}, but the vocabulary has only {z.shape[-1]} tokens")
     logprobs = formula(jnp.where(live[..., None], z, 0), jnp.where(live & ~bad, ids, 0))
     return jnp.where(bad, jnp.nan, jnp.where(live, logprobs, 0))

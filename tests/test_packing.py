@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jlogp.packing import next_token_labels, reset_position_ids, sum_per_segment
+from jlogp import next_token_labels, reset_position_ids, sum_per_segment
 
 
 def test_labels_stop_at_a_packed_boundary():
@@ -28,7 +28,7 @@ def test_positions_restart():
     assert reset_position_ids([1, 1, 1, 2, 2, 0]).tolist() == [0, 1, 2, 0, 1, 0]
 
 
-@settings(max_examples=50, derandomize=True, deadline=None)
+@settings(max_examples=50)
 @given(arrays(np.int32, (2, 8), elements=st.integers(0, 3)), arrays(bool, (2, 8)))
 def test_against_python_loops(segments, mask):
     tokens = np.arange(16).reshape(2, 8)
@@ -53,7 +53,7 @@ def test_sums_are_f32_and_skip_nan_padding():
 
 def test_a_segment_past_the_count_is_never_dropped_silently():
     values, segments = np.ones((2, 3)), np.array([[1, 2, 3], [1, 1, 2]])
-    with pytest.raises(ValueError, match="up to 3, but num_segments is 2"):
+    with pytest.raises(ValueError, match="hold 3, but num_segments is 2"):
         sum_per_segment(values, segments, 2)
     sums = jax.jit(sum_per_segment, static_argnums=2)(values, segments, 2)
     np.testing.assert_array_equal(sums, [[np.nan, np.nan], [2, 1]])
@@ -78,7 +78,7 @@ def test_rows_sharded_over_an_explicit_axis():
 
 
 def test_bad_input_is_named():
-    with pytest.raises(ValueError, match=r"mask \(2,\) must have the shape of tokens \(3,\)"):
+    with pytest.raises(ValueError, match=r"mask has shape \(2,\), but must have shape \(3,\)"):
         next_token_labels([1, 2, 3], mask=[1, 1])
     with pytest.raises(TypeError, match="tokens must be integers"):
         next_token_labels([1.5, 2.0])
