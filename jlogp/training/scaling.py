@@ -1,0 +1,26 @@
+"""How long to train a model of a given size."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+# loss = E + A / params**ALPHA + B / tokens**BETA, as fitted in "Chinchilla Scaling: A replication attempt"
+# (Besiroglu et al., arXiv 2404.10102).
+A, B, ALPHA, BETA = 482.01, 2085.43, 0.3478, 0.3658
+
+
+def optimal_n_tokens(n_params: Any, *, tokens_per_step: int) -> tuple[int, int]:
+    """The `(tokens, steps)` for which a model of this size has the lowest loss that its compute can buy.
+
+    `n_params` is a count, or a pytree of parameters or of their `jax.ShapeDtypeStruct`s. `steps` is rounded down.
+    """
+    is_count = jax.tree_util.all_leaves([n_params]) and np.ndim(n_params) == 0
+    count = float(n_params if is_count else sum(np.size(leaf) for leaf in jax.tree.leaves(n_params)))
+    for name, value in [("n_params", count), ("tokens_per_step", tokens_per_step)]:
+        if not 1 <= value < math.inf:
+            raise ValueError(f"{name} must be finite and at least 1, not {value}")
+    # Compute is proportional to params * tokens, so at the optimum ALPHA * A / params**ALPHA = BETA * B / tokens**BETA.
+    tokens = round((BETA * B / (ALPHA * A) * count**ALPHA) ** (1 / BETA))
+    return tokens, int(tokens // tokens_per_step)
