@@ -11,7 +11,7 @@ by name. The model returns `LazyLogits`: the head is multiplied only by the jlog
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,6 +71,10 @@ class Config:
         given.setdefault("head_dim", given["hidden_size"] // given["num_attention_heads"])
         return cls(**{field.name: given[field.name] for field in dataclasses.fields(cls) if field.name in given})
 
+    def check_length(self, length: int) -> None:
+        if length > self.max_position_embeddings:
+            raise ValueError(f"The text has {length} tokens; this model's limit is {self.max_position_embeddings}.")
+
 
 TINY = Config(
     vocab_size=96,
@@ -104,8 +108,15 @@ class Places(NamedTuple):
     slots: Array | None = None  # [B, T]: where each token goes in the cache; past its end for padding
 
 
+def _dot(x: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
+    """A lone bf16 row goes in twice: for one row, XLA on the CPU widens the whole kernel to f32 first."""
+    if x.dtype == jnp.bfloat16 and x.size == x.shape[-1]:
+        return jax.lax.dot_general(jnp.concatenate([x, x]), kernel, *args, **kwargs)[:1]
+    return jax.lax.dot_general(x, kernel, *args, **kwargs)
+
+
 def _linear(inputs: int, outputs: int, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=dtype, rngs=rngs)
+    return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=dtype, dot_general=_dot, rngs=rngs)
 
 
 def _rotate(x: Array, positions: Array, theta: float) -> Array:
@@ -231,11 +242,11 @@ class Llama(nnx.Module):
         else:
             self.lm_head = _linear(config.hidden_size, config.vocab_size, False, dtype, rngs)
 
-    def __call__(self, tokens: Array, segment_ids: Array | None = None) -> "jlogp.LazyLogits":
+    def __call__(self, tokens: Array, segment_ids: Array | None = None) -> jlogp.LazyLogits:
         """Logits `[B, T, V]` for the token after each of `tokens [B, T]`."""
         return self.logits(self.model(tokens, segment_ids))
 
-    def logits(self, hidden: Array) -> "jlogp.LazyLogits":
+    def logits(self, hidden: Array) -> jlogp.LazyLogits:
         if isinstance(self.lm_head, nnx.Embed):
             return jlogp.lazy_logits(hidden, embedding=self.lm_head.embedding[...])
         if isinstance(self.lm_head, nnx.Linear):
@@ -248,7 +259,7 @@ class Llama(nnx.Module):
         layers = [KeysValues(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.model.layers]
         return Cache(tuple(layers), jnp.zeros(batch, jnp.int32))
 
-    def step(self, cache: Cache, tokens: Array, valid: Array | None = None) -> tuple["jlogp.LazyLogits", Cache]:
+    def step(self, cache: Cache, tokens: Array, valid: Array | None = None) -> tuple[jlogp.LazyLogits, Cache]:
         """Reads a ragged block `tokens [B, W]`, and returns the logits `[B, V]` after each row's last valid token."""
         valid = jnp.ones(tokens.shape, bool) if valid is None else valid
         hidden, cache = self.model.extend(cache, tokens, valid)
@@ -330,3 +341,10 @@ def load_model(name: str = DEFAULT_MODEL, dtype: DTypeLike = jnp.float32) -> Lla
     if unused := sorted(key for key in weights if not key.endswith("rotary_emb.inv_freq")):
         raise ValueError(f"{name} has weights that this decoder would ignore: {unused[:3]}.")
     return model
+
+
+def left_pad(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Prompts of different lengths as `tokens` and `valid` for `Llama.step`."""
+    width = max(map(len, rows))
+    tokens = np.array([[0] * (width - len(row)) + list(row) for row in rows], np.int32)
+    return tokens, np.arange(width)[None] >= np.array([[width - len(row)] for row in rows])

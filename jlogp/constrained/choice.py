@@ -1,0 +1,102 @@
+"""Draw one child of each row's trie node, at a cost that follows the number of children."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp.constrained.model import VocabSize, materialize, replicated
+from jlogp.constrained.trie import TokenTrie
+from jlogp.logits import LazyLogits, Logits
+from jlogp.logprobs import take_logits
+from jlogp.sweep.varying import vary_like
+
+FEW = 16  # children scored at a time from their own columns of the head
+MANY = 2048  # children scored at a time from whole rows of logits
+# Past this share of the vocabulary, one matmul over the whole head is faster than gathering columns for each row.
+WHOLE_HEAD_SHARE = 1 / 32
+
+
+class _Leader(NamedTuple):
+    """The winner of the Gumbel-max race among the children seen so far; every field is `[B]`."""
+
+    child: Array  # -1 before the first
+    logit: Array
+    noise: Array
+    log_odds_against: Array  # log sum over the other children of exp((their logit - logit) / temperature)
+
+
+class Chooser(NamedTuple):
+    """What stays the same for every choice of one generation."""
+
+    trie: TokenTrie
+    keys: Array  # [B]
+    temperature: Array  # [B], of the dtype of the statistics; 0 is greedy
+    vocab_size: VocabSize
+
+    def choose(self, logits: Logits, node: Array, wanted: Array) -> tuple[Array, Array]:
+        """A child of `node` and its log-prob among the children, for the `wanted` rows; the rest keep `node`."""
+        counts = jnp.where(wanted, self.trie.nodes.num_children[node], 0)
+        if isinstance(logits, LazyLogits) and logits.head_fn is not None:  # It has no way to compute a few columns.
+            array, vocab_size = materialize(logits, self.vocab_size)
+            return self._replace(vocab_size=vocab_size).choose(array, node, wanted)
+        few = functools.partial(self._race, logits, self.vocab_size, node, counts, FEW)
+        limit = max(FEW * FEW, int(logits.shape[-1] * WHOLE_HEAD_SHARE))
+        if min(len(self.trie.starts), logits.shape[-1]) <= limit:
+            leader = few()
+        else:
+            leader = lax.cond(
+                counts.max(initial=0) > limit,
+                lambda: self._race(*materialize(logits, self.vocab_size), node, counts, MANY),
+                few,
+            )
+        # p = 1 / (1 + odds against), which keeps its relative accuracy when the choice is all but certain.
+        logprob = jnp.where(leader.logit == -jnp.inf, -jnp.inf, -jax.nn.softplus(leader.log_odds_against))
+        return jnp.where(wanted, leader.child, node), logprob
+
+    def _race(self, logits: Logits, vocab_size: VocabSize, node: Array, counts: Array, size: int) -> _Leader:
+        trie, dtype = self.trie, self.temperature.dtype
+        first, depth = trie.nodes.first_child[node][:, None], trie.nodes.depth[node][:, None]
+
+        def enter(chunk: Array, leader: _Leader) -> _Leader:
+            offsets = chunk * size + jnp.arange(size, dtype=jnp.int32)[None]
+            present = offsets < counts[:, None]
+            children = jnp.where(present, first + offsets, 0)
+            tokens = jnp.where(present, trie.tokens[trie.index(children, depth)], -1)
+            scores = replicated(take_logits(logits, tokens, vocab_size=vocab_size)).astype(dtype)
+            return self._overtake(leader, jnp.where(present, children, -1), scores, self._noise(children))
+
+        nothing = jnp.full_like(self.temperature, -jnp.inf)
+        start = _Leader(jnp.full_like(node, -1), nothing, nothing, nothing)
+        return lax.fori_loop(0, -(-counts.max(initial=0) // size), enter, vary_like(start, (logits, node, self.keys)))
+
+    def _noise(self, children: Array) -> Array:
+        """Gumbel noise keyed by row and child, so that a sample does not depend on how the work was divided."""
+
+        def gumbel(key: Array, child: Array) -> Array:
+            return jax.random.gumbel(jax.random.fold_in(key, child), dtype=self.temperature.dtype)
+
+        noise = jax.vmap(jax.vmap(gumbel, (None, 0)))(self.keys, children)
+        return jnp.where(self.temperature[:, None] > 0, noise, 0)
+
+    def _overtake(self, leader: _Leader, *entrants: Array) -> _Leader:
+        """The leader after `entrants` (children, logits and noise, each `[B, K]`) have joined."""
+        child, logit, noise = (
+            jnp.concatenate([old[:, None], new], axis=1) for old, new in zip(leader, entrants, strict=False)
+        )
+        present = child >= 0
+        scale = jnp.where(self.temperature > 0, self.temperature, 1)[:, None]
+
+        def above(reference: Array) -> Array:
+            # Subtracting first survives a large common offset and a tiny temperature; equal infinities tie.
+            return jnp.where(present, jnp.where(logit == reference, 0, (logit - reference) / scale), -jnp.inf)
+
+        highest = jnp.max(logit, axis=1, keepdims=True, where=present, initial=-jnp.inf)
+        winner = jnp.argmax(jnp.where(present, above(highest) + noise, -jnp.inf), axis=1, keepdims=True)
+        won = [jnp.take_along_axis(field, winner, axis=1) for field in (child, logit, noise)]
+        gaps = above(won[1])
+        losers = jnp.where(jnp.arange(child.shape[1])[None] == winner, -jnp.inf, gaps)
+        against = jnp.concatenate([losers, leader.log_odds_against[:, None] + gaps[:, :1]], axis=1)
+        return _Leader(won[0][:, 0], won[1][:, 0], won[2][:, 0], jax.nn.logsumexp(against, axis=1))

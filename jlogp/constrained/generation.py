@@ -1,0 +1,154 @@
+"""The decoding loop: read each forced run as one block, and choose only where the trie branches."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jlogp.constrained.choice import Chooser
+from jlogp.constrained.model import StepFn, VocabSize, as_pytree, call, check_inputs, count_tokens, replicated
+from jlogp.constrained.trie import TokenTrie
+from jlogp.logits import Logits, result_dtype
+from jlogp.shapes import as_array, check_per_token, first_offender
+from jlogp.sweep.varying import vary_like
+
+
+class Generation(NamedTuple):
+    """What `generate` returns. `L` is the trie's `max_length`."""
+
+    tokens: Array  # [B, L]: the option's tokens, then `eos_id` to the end of the row
+    lengths: Array  # [B]: the option's tokens, without the end token
+    option: Array  # [B]: its index among those given; the first of any duplicates
+    logprobs: Array  # [B, L]: of each token among those allowed, the end token too; 0 where there was no choice
+    model_calls: Array  # []: calls of `step_fn`
+
+
+class _Progress(NamedTuple):
+    state: Any
+    node: Array  # [B]: where each row's choices have led
+    read: Array  # [B]: how many tokens of the path to it the model has read
+    logprobs: Array
+    model_calls: Array
+
+
+def generate(
+    key: Array,
+    step_fn: StepFn,
+    state: Any,
+    logits: Logits,
+    trie: TokenTrie,
+    *,
+    temperature: ArrayLike = 1.0,
+    width: int | Sequence[int] = 16,
+    vocab_size: VocabSize = None,
+) -> Generation:
+    """Chooses one of the trie's options for each row, token by token, in one jitted loop.
+
+    Args:
+        key: A random key.
+        step_fn: `(state, tokens [B, W], valid [B, W]) -> (logits [B, V], state)`. It reads each row's valid tokens,
+            which are at the front, and returns the logits after the last. A row with none has finished. Pass a method
+            of a pytree (`model.step`) or a `jax.tree_util.Partial`, so that weights are arguments and not constants.
+        state: Any pytree, such as a KV cache, after the prompt.
+        logits: `[B, V]` after the prompt, an array or `LazyLogits`.
+        trie: The options.
+        temperature: A scalar or one for each row. 0 is greedy, with log-probs as at temperature 1.
+        width: The most tokens in a block. `step_fn` is compiled for it and each power of two below it, and a call
+            takes the narrowest that holds the rows' runs. A sequence names the widths itself.
+        vocab_size: The real size of a padded vocabulary, or its `VocabLayout`.
+
+    Under an outer `jit`, a traced token id outside the vocabulary or a negative temperature gives NaN log-probs.
+    """
+    check_inputs(logits, trie, vocab_size)
+    temperature = _checked_temperature(temperature, batch=logits.shape[0])
+    return _generate(key, as_pytree(step_fn), state, logits, trie, temperature, _widths(width), vocab_size)
+
+
+def _checked_temperature(temperature: ArrayLike, batch: int) -> Array:
+    array = as_array(temperature)
+    check_per_token("temperature", array, (batch,))
+    if (bad := first_offender(lambda t: ~((t >= 0) & (t < np.inf)), array)) is not None:
+        raise ValueError(f"temperature must be positive and finite, or 0 for greedy, but holds {bad}")
+    return array
+
+
+def _widths(width: int | Sequence[int]) -> tuple[int, ...]:
+    given = [operator.index(each) for each in np.atleast_1d(width)]
+    if not given or min(given) < 1:
+        raise ValueError(f"width must be at least 1, but is {width}")
+    if np.ndim(width) == 0:
+        given += [2**power for power in range(given[0].bit_length())]
+    return tuple(sorted(set(given)))
+
+
+@functools.partial(jax.jit, static_argnames=("widths", "vocab_size"))
+def _generate(
+    key: Array,
+    step_fn: StepFn,
+    state: Any,
+    logits: Logits,
+    trie: TokenTrie,
+    temperature: Array,
+    widths: tuple[int, ...],
+    vocab_size: VocabSize,
+) -> Generation:
+    batch, dtype = logits.shape[0], result_dtype(logits)
+    temperature = jnp.broadcast_to(replicated(jnp.asarray(temperature, dtype)), (batch,))
+    chooser = Chooser(trie, jax.random.split(key, batch), temperature, vocab_size)
+
+    def unread(progress: _Progress) -> Array:
+        """Tokens before each row's next choice; 0 if it has none ahead, for a forced ending needs no model."""
+        node = progress.node
+        return jnp.where(trie.nodes.num_children[node] > 0, trie.nodes.depth[node] - progress.read, 0)
+
+    def advance(width: int, progress: _Progress) -> _Progress:
+        counts = jnp.minimum(unread(progress), width)
+        tokens, valid = _spell(trie, progress.node, progress.read, counts, width)
+        next_logits, state = call(step_fn, progress.state, tokens, valid, like=logits)
+        progress = progress._replace(state=state, read=progress.read + counts, model_calls=progress.model_calls + 1)
+        return _choose(chooser, next_logits, progress)
+
+    def fits(narrower: int, width: int, progress: _Progress) -> Array:
+        longest = jnp.minimum(unread(progress).max(initial=0), widths[-1])
+        return (narrower < longest) & (longest <= width)
+
+    def advance_at_each_width(progress: _Progress) -> _Progress:
+        # A loop for each width and not `lax.switch`, whose branches would copy the state.
+        for narrower, width in zip((0, *widths), widths, strict=False):
+            progress = lax.while_loop(
+                functools.partial(fits, narrower, width), functools.partial(advance, width), progress
+            )
+        return progress
+
+    root = jnp.zeros(batch, jnp.int32)
+    start = (root, root, jnp.zeros((batch, trie.max_length), dtype), jnp.int32(0))
+    progress = _choose(chooser, logits, _Progress(state, *vary_like(start, (key, state, logits, temperature))))
+    progress = lax.while_loop(lambda progress: unread(progress).any(), advance_at_each_width, progress)
+
+    lengths = trie.nodes.depth[progress.node] - 1
+    tokens, _ = _spell(trie, progress.node, root, lengths, trie.max_length)
+    sound = (trie.largest_token < count_tokens(logits, vocab_size)) & (temperature >= 0) & jnp.isfinite(temperature)
+    logprobs = jnp.where(sound[:, None], progress.logprobs, jnp.nan)
+    return Generation(tokens, lengths, trie.nodes.option[progress.node], logprobs, progress.model_calls)
+
+
+def _spell(trie: TokenTrie, node: Array, start: Array, counts: Array, width: int) -> tuple[Array, Array]:
+    """`counts` tokens of the path to `node` from `start` on, then end tokens up to `width`; and which are which."""
+    offsets = jnp.arange(width, dtype=jnp.int32)[None]
+    valid = offsets < counts[:, None]
+    return jnp.where(valid, trie.tokens[trie.index(node, start)[:, None] + offsets], trie.eos_id), valid
+
+
+def _choose(chooser: Chooser, logits: Logits, progress: _Progress) -> _Progress:
+    """Moves every row that has read up to its choice on to a child."""
+    nodes = chooser.trie.nodes
+    wanted = (nodes.num_children[progress.node] > 0) & (progress.read == nodes.depth[progress.node])
+    node, logprob = chooser.choose(logits, progress.node, wanted)
+    here = wanted[:, None] & (jnp.arange(chooser.trie.max_length)[None] == progress.read[:, None])
+    return progress._replace(node=node, logprobs=jnp.where(here, logprob[:, None], progress.logprobs))

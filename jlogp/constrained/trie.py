@@ -1,0 +1,206 @@
+"""A set of token sequences as a compressed trie of flat arrays, built with NumPy a level at a time."""
+
+import array
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+MAX_TOKENS = 2**30  # in all, end tokens included, so that a padded index fits int32
+MAX_OPTION_TOKENS = 2**16 - 1  # building takes a pass for each level, and results hold a row of the longest option
+MAX_TOKEN_ID = 2**31 - 2
+
+Encode = Callable[[str], Sequence[int]]
+
+
+class Nodes(NamedTuple):
+    """A node is a run of tokens that ends at a choice or, in a leaf, with the end token. Node 0 is the root."""
+
+    option: Array  # the first option that passes through the node, which spells the path to it
+    depth: Array  # tokens on the path up to the node's end
+    first_child: Array  # children are consecutive, in the order of their first tokens
+    num_children: Array  # 0, or at least 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class TokenTrie:
+    """The options that a model may answer with. Build one with `from_strings`, `from_prompt` or `from_sequences`.
+
+    Its arrays are padded to powers of two, so tries with the same `padded_size` share compiled code.
+    """
+
+    tokens: Array  # every option and its end token, one after another
+    starts: Array  # [options]: where each begins in `tokens`
+    leaves: Array  # [options]: the node where each ends; duplicates share one
+    nodes: Nodes
+    num_options: Array
+    eos_id: Array
+    largest_token: Array
+    max_length: int = dataclasses.field(metadata={"static": True})  # room for the longest option and its end token
+
+    @property
+    def padded_size(self) -> tuple[int, int, int]:
+        """Room for options, for tokens in all, and for the tokens of one option."""
+        return len(self.starts), len(self.tokens), self.max_length
+
+    def index(self, node: Array, depth: Array) -> Array:
+        """Where in `tokens` the path to `node` has its token number `depth`."""
+        return self.starts[self.nodes.option[node]] + depth
+
+    @classmethod
+    def from_sequences(cls, sequences: Iterable[Sequence[int]], *, eos_id: int) -> "TokenTrie":
+        """A trie of token sequences, given without their end token. They may be empty, repeat, or begin one another."""
+        _check_eos_id(eos_id)
+        tokens, lengths = _flatten(sequences, eos_id)
+        starts = np.cumsum(lengths) - lengths
+        room = padded(len(lengths), least=64)
+        nodes, leaves = _build_nodes(tokens, starts, lengths, capacity=2 * room)
+        trie = {
+            "tokens": _pad(tokens, padded(len(tokens), least=1024)),
+            "starts": _pad(starts, room),
+            "leaves": _pad(leaves, room),
+            "nodes": Nodes(*nodes),
+            "num_options": np.int32(len(lengths)),
+            "eos_id": np.int32(eos_id),
+            "largest_token": np.int32(tokens.max()),
+        }
+        with jax.ensure_compile_time_eval():  # a trie built inside a jitted function is still a constant
+            return cls(**jax.device_put(trie), max_length=padded(int(lengths.max()), least=32))
+
+    @classmethod
+    def from_strings(cls, options: Iterable[str], encode: Encode, *, eos_id: int, prefix: str = "") -> "TokenTrie":
+        """A trie of the tokens that follow `encode(prefix)` in each `encode(prefix + option)`.
+
+        Raises `ValueError` if a token spans the boundary, as `" yes"` does after the prefix `"Answer: "`: a model that
+        has read the whole prefix could no longer write that token. `from_prompt` handles such a prefix.
+        """
+        options = _strings(options)
+        context = list(encode(prefix))
+        splits = [_split(context, encode(prefix + option)) for option in options]
+        for option, (kept, _) in zip(options, splits, strict=True):
+            if kept < len(context):
+                raise ValueError(
+                    f"The end of the prefix, {prefix[-20:]!r}, is tokenised differently when {option!r} follows it. "
+                    "Move the characters that merge (often a space) from the prefix to the options, or use "
+                    "TokenTrie.from_prompt, which does so. Check too that encode appends no special token."
+                )
+        return cls.from_sequences([rest for _, rest in splits], eos_id=eos_id)
+
+    @classmethod
+    def from_prompt(
+        cls, prompt: str, options: Iterable[str], encode: Encode, *, eos_id: int
+    ) -> tuple[list[int], "TokenTrie"]:
+        """The prompt's tokens for the model to read, and a trie of what follows them in each `encode(prompt + option)`.
+
+        Where a token spans the boundary, the prompt's tokens stop before it and the trie spells the rest.
+        """
+        context = list(encode(prompt))
+        splits = [_split(context, encode(prompt + option)) for option in _strings(options)]
+        shared = min((kept for kept, _ in splits), default=0)
+        sequences = [context[shared:kept] + rest for kept, rest in splits]
+        return context[:shared], cls.from_sequences(sequences, eos_id=eos_id)
+
+
+def padded(size: int, least: int = 1) -> int:
+    """The next power of two."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def _pad(values: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(values.astype(np.int32, copy=False), (0, size - len(values)))
+
+
+def _strings(options: Iterable[str]) -> list[str]:
+    if isinstance(options, str):
+        raise TypeError(f"options must be a list of strings, but is the one string {options!r}.")
+    return list(options)
+
+
+def _split(context: list[int], whole: Sequence[int]) -> tuple[int, list[int]]:
+    """How many tokens of `context` begin `whole`, and the rest of `whole`."""
+    whole = list(whole)
+    kept = len(context)
+    while whole[:kept] != context[:kept]:
+        kept -= 1
+    return kept, whole[kept:]
+
+
+def _flatten(sequences: Iterable[Sequence[int]], eos_id: int) -> tuple[np.ndarray, np.ndarray]:
+    """All tokens in one array, with the end token after each option, and each option's length with it."""
+    rows = [row.tolist() if hasattr(row, "tolist") else row for row in sequences]
+    try:
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        _check_size(lengths)
+        # Unlike NumPy, array.array refuses floats and strings instead of converting them.
+        tokens = np.frombuffer(array.array("q", itertools.chain.from_iterable(rows)), np.int64)
+    except TypeError as error:
+        raise TypeError(
+            f"Each option must be a sequence of integer token ids; for text, use from_strings. {error}"
+        ) from None
+    except OverflowError:
+        raise ValueError(f"An option has a token id outside 0 to {MAX_TOKEN_ID}.") from None
+
+    ends = np.cumsum(lengths)
+    for bad, fault in [
+        ((tokens < 0) | (tokens > MAX_TOKEN_ID), f"but token ids run from 0 to {MAX_TOKEN_ID}"),
+        (tokens == eos_id, "which is the end token. Give options without it: the trie adds it"),
+    ]:
+        if bad.any():
+            at = bad.argmax()
+            raise ValueError(f"Option {np.searchsorted(ends, at, 'right')} has token {tokens[at]}, {fault}.")
+    return np.insert(tokens.astype(np.int32), ends, eos_id), lengths + 1
+
+
+def _check_eos_id(eos_id: int) -> None:
+    if not isinstance(eos_id, numbers.Integral):
+        raise TypeError(f"eos_id must be one integer, but is {eos_id!r}.")
+    if not 0 <= eos_id <= MAX_TOKEN_ID:
+        raise ValueError(f"eos_id is {eos_id}, but token ids run from 0 to {MAX_TOKEN_ID}.")
+
+
+def _check_size(lengths: np.ndarray) -> None:
+    if not len(lengths):
+        raise ValueError("There are no options: a trie needs at least one.")
+    if lengths.max() > MAX_OPTION_TOKENS:
+        raise ValueError(f"Option {lengths.argmax()} has {lengths.max():,} tokens; the limit is {MAX_OPTION_TOKENS:,}.")
+    if (total := lengths.sum() + len(lengths)) > MAX_TOKENS:
+        raise ValueError(f"The options have {total:,} tokens with their end tokens; the limit is {MAX_TOKENS:,}.")
+
+
+def _build_nodes(
+    tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, capacity: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The fields of `Nodes` as rows, and each option's leaf.
+
+    Each level groups the open options by (node, next token). A node with several groups ends there, and they become its
+    children. An option is closed once it is alone in its group or has ended.
+    """
+    nodes = np.zeros((4, capacity), np.int32)
+    option, depth, first_child, num_children = nodes
+    node_of = np.zeros(len(starts), np.int64)
+    open_options, num_nodes, level = np.arange(len(starts)), 1, 0
+    while len(open_options):
+        keys = node_of[open_options] << 32 | tokens[starts[open_options] + level]
+        keys, first, group, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+        group_node = keys >> 32
+        parents, first_group, fan_out = np.unique(group_node, return_index=True, return_counts=True)
+        splits = fan_out > 1
+        is_child = np.repeat(splits, fan_out)
+        group_node[is_child] = num_nodes + np.arange(is_child.sum())
+        num_nodes += is_child.sum()
+
+        option[group_node] = open_options[first]
+        depth[parents[splits]] = level
+        first_child[parents[splits]] = group_node[first_group[splits]]
+        num_children[parents[splits]] = fan_out[splits]
+        node_of[open_options] = group_node[group]
+        level += 1
+        open_options = open_options[(sizes[group] > 1) & (lengths[open_options] > level)]
+    depth[node_of] = lengths
+    return nodes, node_of
