@@ -20,6 +20,16 @@ class Program:
     def __call__(self, captured: Sequence[Array], *args: Any) -> Any:
         return self._results.unflatten(jax.core.eval_jaxpr(self._jaxpr, [], *captured, *jax.tree.leaves(args)))
 
+    @property
+    def has_effects(self) -> bool:
+        """Whether it prints, calls back, or communicates over a named axis."""
+        return bool(self._jaxpr.effects)
+
+    def reads(self, index: int) -> bool:
+        """Whether the leaf of its arguments at `index`, counted from the end, is used."""
+        var = self._jaxpr.invars[index]
+        return any(var is atom for eqn in self._jaxpr.eqns for atom in eqn.invars)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
 

@@ -13,7 +13,7 @@ from jlogp.mesh import Shard
 from jlogp.normalise import TokenStats, normalise
 from jlogp.request import Options, request
 from jlogp.shapes import to_int32
-from jlogp.sweep.moments import Entropy, Statistic
+from jlogp.sweep.moments import Entropy, Moments, Statistic
 
 LogProbFunction: TypeAlias = Callable[[Logits, ArrayLike], Array]
 
@@ -62,7 +62,12 @@ def label_stats(shard: Shard, inputs: tuple[Array, Array | None], shared: Any, s
     if support is not None:
         return _stats_on_support(shard, labels, support)
     (rest,), picked, _ = shard.summarize(statistic, labels[:, None])
-    stats = normalise(shard.guard(labels[:, None], picked), rest)
+    return stats_of(rest, picked)
+
+
+def stats_of(rest: Moments, picked: Any) -> TokenStats:
+    """From the label's logit, `[N, 1]`, and the moments of the other columns."""
+    stats = normalise(picked, rest)
     return stats._replace(logprobs=stats.logprobs[:, 0])
 
 
@@ -84,7 +89,7 @@ def _gather(shard: Shard, inputs: tuple[None, Array], shared: None) -> Array:
     repeated = jnp.put_along_axis(
         jnp.zeros_like(ids, bool), order, _repeats(jnp.take_along_axis(ids, order, axis=1)), axis=1, inplace=False
     )
-    return jnp.where(ids < 0, 0, normalise(shard.guard(ids, picked), rest, repeated).logprobs)
+    return jnp.where(ids < 0, 0, normalise(picked, rest, repeated).logprobs)
 
 
 def _take(shard: Shard, inputs: tuple[None, Array], shared: None) -> Array:

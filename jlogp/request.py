@@ -122,7 +122,7 @@ def request(options: Options, **named: Logits | ArrayLike) -> Request:
     vocab_size, columns = _vocab_size(options.get("vocab_size"), logits), mesh.total_columns(logits, axes)
     if max(columns, np.prod(shape, dtype=float)) > MOST_TOKENS or not columns:
         raise ValueError(
-            f"{first} has shape {logits[0].shape}; V must be positive, and V and the number of tokens at most {MOST_TOKENS}"
+            f"{first} has shape {logits[0].shape}, but V must be 1 to {MOST_TOKENS}, and so many tokens at most"
         )
     count = token_count(vocab_size, columns)
     mask, temperature = _mask(options.get("mask"), shape), _temperature(options.get("temperature", 1.0), shape)

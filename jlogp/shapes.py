@@ -52,10 +52,10 @@ def check_shape(name: str, x: Any, expected: tuple[Any, ...], why: str) -> None:
         raise ValueError(f"{name} has shape {tuple(x.shape)}, but must have shape {wanted}: {why}") from None
 
 
-def check_per_token(name: str, x: Any, shape: Shape) -> None:
-    """A scalar, one value for each sequence, or one for each token."""
+def check_per_token(name: str, x: Any, shape: Shape, trailing: bool = False) -> None:
+    """A scalar, one value for each sequence, or one for each token; with `trailing`, more axes may follow."""
     expected = tuple(1 if have == 1 else want for have, want in zip(x.shape, shape, strict=False))
-    check_shape(name, x, expected, f"a scalar, or a leading part of the tokens' shape {shape}")
+    check_shape(name, x, expected + (...,) * trailing, f"a scalar, or a leading part of the tokens' shape {shape}")
 
 
 def per_token(x: ArrayLike, shape: Shape) -> Array:

@@ -18,7 +18,13 @@ def set_tiles(monkeypatch):
 
     def set_tiles(rows=4, columns=8, columns_outer=True):
         tiny = plan.CPU._replace(
-            rows=(rows, rows), tile=rows * columns, array_block=0, wide_block=0, gathered=0, columns_outer=columns_outer
+            rows=(rows, rows),
+            tile=rows * columns,
+            array_block=0,
+            wide_block=0,
+            gathered=0,
+            stash=0,
+            columns_outer=columns_outer,
         )
         monkeypatch.setattr(plan, "CPU", tiny)
         monkeypatch.setattr(plan, "ACCELERATOR", tiny)

@@ -135,10 +135,10 @@ def value_and_grads(fn, params, wrt=None):
 def expected(plain, params, mask, wrt=None):
     """What `value_and_grads` should give, where `plain(params)` knows nothing of the mask."""
 
+    def keep(x):
+        return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, 0) if x.ndim >= mask.ndim else x
+
     def masked(params):
-        keep = lambda x: (
-            jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, 0) if x.ndim >= mask.ndim else x
-        )  # noqa: E731
         return jax.tree.map(keep, plain(params))
 
     with jax.enable_x64():

@@ -1,4 +1,4 @@
-"""A `head_fn` on a mesh. Only the compiler knows how it is sharded, so it runs as written, a chunk of tokens at a time."""
+"""A `head_fn` on a mesh. Only the compiler knows how it is sharded, so it runs as written, on chunks of tokens."""
 
 import dataclasses
 import math

@@ -78,25 +78,43 @@ class Shard:
     def token_count(self) -> int:
         return self.vocab_size.size if isinstance(self.vocab_size, VocabLayout) else self.vocab_size
 
+    def constant(self) -> "Shard":
+        """For sweeps that no gradient goes through."""
+        sources = tuple(dataclasses.replace(source, targets={}) for source in self.batch.sources)
+        return dataclasses.replace(self, batch=dataclasses.replace(self.batch, sources=sources))
+
+    def predicting(self, predict: Callable[[Summary], Summary]) -> "Shard":
+        """With a pytree function that predicts the cotangents of a summary."""
+        return dataclasses.replace(self, batch=dataclasses.replace(self.batch, predict=predict))
+
     def summarize(self, statistic: Statistic, ids: Array | None = None, given: Any = None) -> Summary:
         """Over the whole vocabulary, picking the tokens `ids`."""
-        summary = self.sweep(Job(statistic), ids, given)
-        return Summary(self.merge(statistic, summary.moments), self._sum(summary.picked), None)
+        summary = sweep.sweep(Job(statistic, None, self.implementation), self._batch(ids, given))
+        picked = None if ids is None else self._guard(ids, summary.picked)
+        return Summary(self._merge(statistic, summary.moments), picked, None)
 
-    def sweep(self, job: Job, ids: Array | None, given: Any = None) -> Summary:
-        """Over this shard alone."""
-        summary = sweep.sweep(dataclasses.replace(job, implementation=self.implementation), self._batch(ids, given))
-        return summary if summary.ids is None else summary._replace(ids=self.tokens_of(summary.ids))
+    def choose(
+        self, choose: Callable[[Array, Any], Array], count: int, given: Any = None
+    ) -> tuple[Moments, Array, Array]:
+        """Pick this shard's `count` columns `choose(logits, given)`. Gives its rest, and their logits and tokens."""
+        batch = self._batch(jnp.zeros((len(self.live), count), jnp.int32), given)
+        (rest,), picked, ids = sweep.sweep(Job(Statistic(), choose, self.implementation), batch)
+        assert picked is not None and ids is not None
+        return rest, picked, self.tokens_of(ids)
+
+    def merge(self, local: Moments) -> Moments:
+        return self._merge(Statistic(), (local,))[0]
 
     def take(self, ids: Array) -> Array:
         """The logits of `ids`: -inf for a negative one."""
-        return self.guard(ids, self._sum(sweep.take(self._batch(ids, None))))
+        return self._guard(ids, sweep.take(self._batch(ids, None), self.implementation))
 
-    def guard(self, ids: Array, picked: Array) -> Array:
-        """Picked logits, with NaN for an id past the vocabulary and -inf for a negative one."""
-        return jnp.where(ids < 0, -jnp.inf, picked + jnp.where(ids < self.token_count, 0, jnp.nan))
+    def _guard(self, ids: Array, local: Any) -> Array:
+        """All shards' picks, with NaN for an id past the vocabulary and -inf for a negative one."""
+        bad = self.live[:, None] & (ids >= self.token_count)
+        return jnp.where(ids < 0, -jnp.inf, self._sum(local) + jnp.where(bad, jnp.nan, 0))
 
-    def merge(self, statistic: Statistic, local: tuple[Moments, ...]) -> tuple[Moments, ...]:
+    def _merge(self, statistic: Statistic, local: tuple[Moments, ...]) -> tuple[Moments, ...]:
         """All shards' moments. A row that is not live gets harmless ones, so nothing after this divides by zero."""
         if self.axes:
             rescaled = moments.rescale(statistic, local, lax.pmax([m.peak for m in local], self.axes))

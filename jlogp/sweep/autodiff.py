@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jlogp.sweep import sparse
+from jlogp.sweep import fused, sparse
 from jlogp.sweep.backward import backward, split, with_cotangents
 from jlogp.sweep.forward import Jacobian, Job, Summary, empty_summary, forward, partials
 from jlogp.sweep.moments import Statistic, scale_rows
@@ -27,11 +27,13 @@ def sweep(job: Job, batch: Batch) -> Summary:
     return summary._replace(moments=tuple(m._replace(peak=lax.stop_gradient(m.peak)) for m in summary.moments))
 
 
-def take(batch: Batch) -> Array:
+def take(batch: Batch, implementation: str | None) -> Array:
     """The final logits of the columns `batch.ids`; 0 for a negative id or a row that is not live."""
     assert batch.ids is not None
     few = batch.ids.size and is_few(batch.ids.shape[1], batch.sources[0])
-    summary = _differentiable(Rule(_take, _take_back), batch) if few else sweep(Job(Statistic()), batch)
+    summary = (
+        _differentiable(Rule(_take, _take_back), batch) if few else sweep(Job(Statistic(), None, implementation), batch)
+    )
     assert summary.picked is not None
     return jnp.where(batch.ids >= 0, summary.picked, 0)
 
@@ -78,7 +80,9 @@ def _differentiable(rule: Rule, batch: Batch) -> Summary:
     return run(targets, lax.stop_gradient(dataclasses.replace(batch, sources=sources)))
 
 
-def _sweep(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Jacobian]:
+def _sweep(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Jacobian | fused.Guess]:
+    if batch.predict is not None and batch.sources[0].has_matrix and any(split(batch, zeros)[1]):
+        return fused.forward(job, batch, zeros)
     names = tuple(map(tuple, zeros))
     return forward(job, batch, partials(job.statistic, names) if _head_is_frozen(batch, zeros) else ())
 
@@ -91,7 +95,9 @@ def _head_is_frozen(batch: Batch, zeros: Grads) -> bool:
     return not any(columns) and few_picks and all(source.has_matrix for source in heads)
 
 
-def _sweep_back(job: Job, batch: Batch, zeros: Grads, jacobian: Jacobian) -> Grads:
+def _sweep_back(job: Job, batch: Batch, zeros: Grads, jacobian: Jacobian | fused.Guess) -> Grads:
+    if isinstance(jacobian, fused.Guess):
+        return fused.backward(batch, zeros, jacobian, lambda: backward(job, batch, zeros))
     sums = batch.cotangents.moments
     if not jacobian or (not job.statistic.score_is_loss and any(ct.weighted is not None for ct in sums)):
         return backward(job, batch, zeros)

@@ -25,13 +25,14 @@ class Platform(NamedTuple):
     array_block: int  # A block of array logits.
     wide_block: int  # A block of whole rows that come from a matmul.
     gathered: int  # Elements of the head gathered for one block of rows.
+    stash: int  # A block of whole rows, kept from the forward pass for its gradient.
     columns_outer: bool
 
 
 # A tile and its window stay in cache, and the window is copied once for all rows.
-CPU = Platform((128, 512), 2**19, 2**22, 5 * 2**18, 10 * 2**20, 2**20, columns_outer=True)
-# Few large matmuls. The loop over rows has a run-time length, which costs a GPU a round trip a step, so it is outermost.
-ACCELERATOR = Platform((512, 2048), 2**25, 2**26, 2**26, 2**26, 2**25, columns_outer=False)
+CPU = Platform((128, 512), 2**19, 2**22, 5 * 2**18, 10 * 2**20, 2**20, 7 * 2**24, columns_outer=True)
+# Few large matmuls. A loop of run-time length costs a GPU a round trip a step, so the one over rows is outermost.
+ACCELERATOR = Platform((512, 2048), 2**25, 2**26, 2**26, 2**26, 2**25, 7 * 2**24, columns_outer=False)
 
 LANES = 128
 
@@ -64,6 +65,12 @@ def tiles(platform: Platform, sources: Sequence[Source], tokens: int, *, whole_r
     # Windows of equal width leave the least overlap.
     steps = -(-size // max(columns // LANES * LANES, LANES))
     return Plan(rows, min(-(-size // (steps * LANES)) * LANES, size), platform.columns_outer and rows < tokens)
+
+
+def stashed_tiles(platform: Platform, sources: Sequence[Source], tokens: int) -> Plan:
+    """The forward pass's windows, so that the sums have its bits, and as many rows as may be kept."""
+    columns = tiles(platform, sources, tokens, whole_rows=False, head_grad=False).columns
+    return Plan(_block(min(platform.stash // sources[0].size, platform.rows[1]), tokens, least=8), columns)
 
 
 def gathers(platform: Platform, source: Source, tokens: int, count: int) -> Plan:

@@ -27,6 +27,7 @@ class Batch:
     ids: Array | None = None  # [N, K] columns of the first source to pick; negative for none
     given: Any = None  # [N, ...] constants for the statistic
     cotangents: Any = None  # [N, ...] in the backward pass
+    predict: Any = None  # A pytree function from the summary to its likely cotangents.
 
     @property
     def size(self) -> int:
@@ -121,9 +122,9 @@ def _loop(count: Array, body: Callable[[Array, Carry], Carry], carry: Carry) -> 
 
 
 def zero_sums(batch: Batch, like: Grads) -> Grads:
-    """Accumulators for the gradients of the column arrays named in `like`."""
+    """Accumulators for the gradients of the arrays named in `like`."""
     return tuple(
-        {name: jnp.zeros_like(source.columns[name], source.dtype) for name in names}
+        {name: jnp.zeros_like(source.arrays[name], source.dtype) for name in names}
         for source, names in zip(batch.sources, like, strict=True)
     )
 

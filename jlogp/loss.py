@@ -1,0 +1,107 @@
+"""A per-token loss of the statistics, with its gradient formed while each block's logits are at hand."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jlogp.axes import as_spec, automatic, explicit_axes, mesh_of
+from jlogp.closures import Closure, close
+from jlogp.logits import LazyLogits, Logits
+from jlogp.logprobs import label_stats, stats_of
+from jlogp.mesh import Shard, Tokens
+from jlogp.normalise import TokenStats
+from jlogp.request import Options, Request, request
+from jlogp.shapes import as_array, check_per_token, check_shape
+from jlogp.sweep import Summary
+from jlogp.sweep.moments import Entropy
+
+
+def token_loss(
+    loss_fn: Callable[..., Array],
+    logits: Logits | ArrayLike,
+    labels: ArrayLike,
+    *per_token: Any,
+    **options: Unpack[Options],
+) -> tuple[Array, TokenStats]:
+    """The sum of `loss_fn(stats, *per_token)` over live tokens, and the statistics.
+
+    The result and its gradients are those of `token_stats` followed by the sum, but a trained head costs three
+    matmuls, not four.
+
+    Args:
+        loss_fn: From `TokenStats` and `per_token` to a loss of the labels' shape. It may close over parameters.
+        logits: `[..., V]`, an array or `LazyLogits`.
+        labels: `[...]`. A negative one is ignored.
+        *per_token: Scalars, or arrays with a value for each sequence or token. `loss_fn` gets them spread over the
+            tokens, with zeros for ignored ones.
+        **options: `mask`, `temperature`, `vocab_size`, `vocab_axis` and `implementation`.
+    """
+    call = request(options, logits=logits).with_labels(labels)
+    extras = jax.tree.map(as_array, per_token)
+    for path, x in jax.tree.leaves_with_path(extras):
+        check_per_token(f"per_token{jax.tree_util.keystr(path)}", x, call.shape, trailing=True)
+    like = jax.eval_shape(lambda: call.run(label_stats, None, Entropy()))
+    live, extras = _spread(
+        Tokens(call.mask, None, call.labels, extras), call.shape, mesh_of(call.logits), _spec(like.logprobs)
+    )
+
+    def total(stats: TokenStats) -> Array:
+        losses = jnp.asarray(loss_fn(stats, *extras))
+        check_shape("loss_fn's result", losses, call.shape, "one loss for each token, not yet summed")
+        return jnp.sum(losses, where=live, dtype=like.logprobs.dtype)
+
+    objective, _ = close(total, like)
+    if _can_fuse(call, objective):
+        stats = call.run(_predicting_stats, None, call.shape, shared=objective)
+    else:
+        stats = call.run(label_stats, None, Entropy())
+    return _evaluate(objective, stats), stats
+
+
+_evaluate = jax.jit(Closure.__call__)
+
+
+def _spec(x: Any) -> Any:
+    return as_spec(*(explicit_axes(x, i) for i in range(x.ndim)))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _spread(tokens: Tokens, shape: tuple[int, ...], mesh: Any, spec: Any) -> tuple[Array, Any]:
+    def spread(tokens: Tokens) -> tuple[Any, Any]:
+        live, _, _, extras = tokens.spread(shape)
+        keep = lambda x: jnp.where(lax.expand_dims(live, range(len(shape), x.ndim)), x, jnp.zeros_like(x))  # noqa: E731
+        return live, jax.tree.map(keep, extras)
+
+    return automatic(spread, mesh, spec, tokens)
+
+
+def _can_fuse(call: Request, objective: Closure) -> bool:
+    """The loss runs inside the loop over blocks, so it needs whole rows on one device, and may not communicate."""
+    mesh, (logits,) = mesh_of((call.logits, call.labels, call.mask, call.temperature, objective)), call.logits
+    on_one_device = not call.vocab_axes and len(mesh.manual_axes) == len(mesh.axis_names)
+    return on_one_device and isinstance(logits, LazyLogits) and not objective.program.has_effects
+
+
+def _predicting_stats(
+    shard: Shard, inputs: tuple[Array, None], objective: Closure, shape: tuple[int, ...]
+) -> TokenStats:
+    predict = jax.tree_util.Partial(functools.partial(_cotangents, shape), objective, shard.live)
+    return label_stats(shard.predicting(predict), inputs, None, Entropy())
+
+
+def _cotangents(shape: tuple[int, ...], objective: Closure, live: Array, summary: Summary) -> Summary:
+    (rest,) = summary.moments
+    if not objective.program.reads(TokenStats._fields.index("entropy") - len(TokenStats._fields)):
+        rest = rest._replace(weighted=None)
+
+    def total(rest: Any, picked: Array) -> Array:
+        stats = stats_of(rest._replace(peak=lax.stop_gradient(rest.peak)), picked)
+        return objective(jax.tree.map(lambda x: jnp.where(live, x, 0).reshape(shape), stats))
+
+    d_rest, d_picked = jax.grad(total, argnums=(0, 1))(rest, summary.picked)
+    return Summary((d_rest,), d_picked, None)

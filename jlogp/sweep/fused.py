@@ -1,0 +1,91 @@
+"""A trained head in three matmuls: when the loss is known, a block's gradient follows its forward pass at once.
+
+The loss only predicts the cotangents. The backward pass checks them against the real ones, so a loss that mixes
+tokens, or a second use of the statistics, costs time and never accuracy.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp.sweep.backward import join, pull_back, split, with_cotangents
+from jlogp.sweep.forward import Job, Summary, absorb, empty_summary
+from jlogp.sweep.plan import Plan, on_platform, stashed_tiles
+from jlogp.sweep.source import VOCAB_AXIS
+from jlogp.sweep.varying import vary_like
+from jlogp.sweep.walk import Batch, Grads, fold_columns, map_rows, put_columns, zero_sums
+
+
+class Guess(NamedTuple):
+    summary: Summary
+    live: Array
+    cotangents: Summary
+    grads: Grads  # Not rounded yet.
+
+
+def forward(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Guess]:
+    """`batch.predict(summary)` gives the cotangents of all rows' summaries, each from that row's alone."""
+    predict, tokens = batch.predict, len(batch.live)
+    batch = dataclasses.replace(batch, given=vary_like(jnp.arange(tokens), batch))
+    blank = vary_like(empty_summary(job, batch, tokens), batch)
+    row_zeros, column_zeros = jax.tree.map(lambda x: x.astype(batch.dtype), split(batch, zeros))
+
+    def run(plan: Plan) -> tuple[Summary, Grads]:
+        def block(rows: Batch, carry: tuple[Grads, Array]) -> tuple[tuple[Summary, Grads], tuple[Grads, Array]]:
+            summary, stash = _stash(job, rows, plan.columns, carry[1])
+            index = jnp.where(rows.live, rows.given, tokens)
+            everyone = jax.tree.map(lambda whole, x: whole.at[index].set(x, mode="drop"), blank, summary)
+            rows = with_cotangents(rows, summary, jax.tree.map(lambda ct: ct[rows.given], predict(everyone)))
+            row_grads, sums = _gradients(job, rows, plan.columns, stash, zeros, carry[0])
+            return (summary, row_grads), (sums, stash)
+
+        stash = vary_like(lax.empty((-(-batch.size // plan.columns), plan.rows, plan.columns), batch.dtype), batch)
+        carry = zero_sums(batch, column_zeros), stash
+        (summary, row_grads), (sums, _) = map_rows(block, batch, plan.rows, (blank, row_zeros), carry)
+        return summary, join((row_grads, sums))
+
+    summary, grads = on_platform(run, lambda platform: stashed_tiles(platform, batch.sources, tokens))
+    return summary, Guess(summary, batch.live, predict(summary), grads)
+
+
+def _stash(job: Job, rows: Batch, width: int, stash: Array) -> tuple[Summary, Array]:
+    def tile(window: Batch, start: Array | int, carry: tuple[Summary, Array]) -> tuple[Summary, Array]:
+        raw = window.sources[0].raw()
+        return absorb(job, window, [raw], carry[0])[0], lax.dynamic_update_index_in_dim(
+            carry[1], raw, -(-start // width), 0
+        )
+
+    return fold_columns(tile, rows, width, (empty_summary(job, rows, len(rows.live)), stash))
+
+
+def _gradients(job: Job, rows: Batch, width: int, stash: Array, like: Grads, sums: Grads) -> tuple[Grads, Grads]:
+    def tile(window: Batch, start: Array | int, carry: tuple[Grads, Grads]) -> tuple[Grads, Grads]:
+        row_grads, (grads,) = split(window, pull_back(job, window, [stash[-(-start // width)]], like))
+        totals = {
+            k: lax.dynamic_slice_in_dim(x, start, width, VOCAB_AXIS[k]) + grads[k] for k, x in carry[1][0].items()
+        }
+        return jax.tree.map(jnp.add, carry[0], row_grads), put_columns(carry[1], (totals,), start)
+
+    return fold_columns(tile, rows, width, (zero_sums(rows, split(rows, like)[0]), sums))
+
+
+def backward(batch: Batch, zeros: Grads, guess: Guess, exact: Callable[[], Grads]) -> Grads:
+    """The guessed gradients, scaled, if the real cotangents are a multiple of the predicted ones; else `exact()`."""
+
+    def effects(cotangents: Summary) -> Array:
+        """`[N, 3]`: about how much each cotangent adds to a row's gradient."""
+        (_, *sums), total = cotangents.moments[0], summary.moments[0].total[:, None]
+        terms = [cotangents.picked, *(None if ct is None else ct[:, None] * total for ct in sums)]
+        return jnp.where(live, jnp.hstack([jnp.zeros_like(total) if x is None else x for x in terms]), 0)
+
+    summary, live = guess.summary, guess.live[:, None]
+    real, predicted = effects(batch.cotangents), effects(guess.cotangents)
+    largest = jnp.argmax(jnp.abs(predicted))
+    scale = jnp.where(predicted.ravel()[largest] == 0, 0, real.ravel()[largest] / predicted.ravel()[largest])
+    slack = 32 * jnp.finfo(batch.dtype).eps * jnp.abs(real).sum(axis=1, keepdims=True)
+    scaled = lambda: jax.tree.map(lambda x, like: (scale * x).astype(like.dtype), guess.grads, zeros)  # noqa: E731
+    return lax.cond(jnp.all(jnp.abs(real - scale * predicted) <= slack), scaled, exact)
