@@ -1,0 +1,19 @@
+"""LoRA for Flax NNX: layers that hold one adapter or a stack, tools to add and merge them, and PEFT's files."""
+
+from jlogp.lora.layers import LoRADense, LoRAEmbed, LoRAHead
+from jlogp.lora.merge import merge_lora
+from jlogp.lora.peft_load import load_peft
+from jlogp.lora.peft_save import save_peft
+from jlogp.lora.targets import apply_lora, find_lora_targets, with_adapters
+
+__all__ = [
+    "LoRADense",
+    "LoRAEmbed",
+    "LoRAHead",
+    "apply_lora",
+    "find_lora_targets",
+    "load_peft",
+    "merge_lora",
+    "save_peft",
+    "with_adapters",
+]

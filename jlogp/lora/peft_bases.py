@@ -1,0 +1,115 @@
+"""The base weights in an adapter's file: saved embeddings, trained biases and `modules_to_save`."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from flax import nnx
+
+from jlogp.lora import bases
+from jlogp.lora.layers import LoRALayer
+from jlogp.lora.merge import with_table
+from jlogp.lora.paths import replace, sites_of
+from jlogp.lora.peft_config import PeftConfig
+from jlogp.lora.peft_tensors import ORIGIN, Origin, PeftView, parameters_of
+from jlogp.lora.sharding import parameter_like
+from jlogp.lora.targets import find_heads, is_dense
+from jlogp.lora.vocabulary import Vocabulary
+
+Weights = dict[tuple[str, str], nnx.Variable]  # by module path and attribute
+CONV1D_NAMES = ("c_attn", "c_proj", "c_fc", "q_attn")
+
+
+def new_base_weights(view: PeftView, tensors: Mapping[str, np.ndarray], config: PeftConfig, shared: bool) -> Weights:
+    """New variables for the weights that the file changes. If other adapters share the base, it may change none."""
+    copies: Weights = {}
+    in_place: Weights = {}
+    given: dict[int, np.ndarray] = {}
+    for key, tensor in tensors.items():
+        if _repeats_tied_table(view, key, tensors):
+            continue
+        path, attribute = _locate(view, key)
+        old, copied = getattr(view.sites[path].base, attribute), config.copies(view.names[path])
+        transposed = _is_transposed(view, path, attribute, tensor, config)
+        form = view.parameter_form(path, attribute, transposed)
+        value, new = form.from_file(key, tensor), old
+        if not copied and not np.array_equal(given.setdefault(id(old), value), value):
+            raise ValueError(
+                f"{key} is tied to another weight in this model, but the file gives them different values."
+            )
+        if not _same(form.to_file(old[...]), tensor):
+            if shared:
+                raise ValueError(f"{key} changes a base weight, which all slots of a stack share. Load it alone.")
+            new = parameter_like(old, value.astype(old.dtype))
+            untied = view.is_tied(path) or old.get_metadata(ORIGIN, Origin(False, False)).untied
+            new.set_metadata(ORIGIN, Origin(copied, transposed, copied and untied))
+        if copied:
+            copies[path, attribute] = new
+        else:
+            in_place |= dict.fromkeys(view.holders(old), new)
+    weights = in_place | copies
+    _check_nothing_stale(view, weights)
+    return {
+        (path, name): new for (path, name), new in weights.items() if new is not getattr(view.sites[path].base, name)
+    }
+
+
+def set_base_weights(model: nnx.Module, weights: Weights) -> None:
+    sites = sites_of(model)
+    has_head = bool(find_heads(sites))
+    for (path, attribute), weight in weights.items():
+        site = sites[path]
+        if not (isinstance(site.base, nnx.Embed) and weight.get_metadata(ORIGIN).copied):
+            setattr(site.base, attribute, weight)
+            continue
+        untied = with_table(site.base, weight, getattr(site.base, "vocabulary", Vocabulary()), has_head)
+        if isinstance(site.module, LoRALayer):
+            site.module.base = untied
+        else:
+            replace({path: untied}, sites)
+
+
+def _locate(view: PeftView, key: str) -> tuple[str, str]:
+    name, _, parameter = key.rpartition(".")
+    path = view.path_of(name.removesuffix(".base_layer"))
+    if parameter not in (parameters := parameters_of(view.sites[path].base)):
+        raise ValueError(f"The file holds {key}, but {path} has only the parameters {list(parameters)}.")
+    return path, parameters[parameter]
+
+
+def _repeats_tied_table(view: PeftView, key: str, tensors: Mapping[str, np.ndarray]) -> bool:
+    """PEFT saves a tied table under the head's name too, and a model that uses `attend` has no such module."""
+    if view.heads or key != "lm_head.weight":
+        return False
+    return any(other != key and np.array_equal(tensors[key], tensor) for other, tensor in tensors.items())
+
+
+def _is_transposed(view: PeftView, path: str, attribute: str, tensor: np.ndarray, config: PeftConfig) -> bool:
+    """Whether a dense weight is stored `[in, out]`. PEFT sets `fan_in_fan_out` from the last layer that it wrapped."""
+    base = view.sites[path].base
+    if not is_dense(base) or attribute != bases.weight_name(base) or path in view.heads:
+        return False
+    if tensor.shape != tensor.shape[::-1]:
+        return tensor.shape == view.parameter_form(path, attribute, transposed=True).file_shape
+    flag_may_be_the_heads = any(config.targets(view.names[head]) for head in view.heads)
+    if not config.fan_in_fan_out and flag_may_be_the_heads and view.names[path].endswith(CONV1D_NAMES):
+        raise ValueError(
+            f"The file does not show whether the square weight of {view.names[path]} is transposed. For GPT-2, set "
+            "fan_in_fan_out to true in adapter_config.json."
+        )
+    return config.fan_in_fan_out
+
+
+def _same(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Equal once one is rounded to the other's dtype, as when PEFT saves the unchanged table of a bf16 model."""
+    return np.array_equal(ours, theirs.astype(ours.dtype)) or np.array_equal(ours.astype(theirs.dtype), theirs)
+
+
+def _check_nothing_stale(view: PeftView, covered: Weights) -> None:
+    for path in view.paths.values():
+        base = view.sites[path].base
+        for attribute in parameters_of(base).values():
+            if getattr(base, attribute).has_metadata(ORIGIN) and (path, attribute) not in covered:
+                raise ValueError(
+                    f"An adapter that was loaded earlier replaced {path}.{attribute}, and this one expects the "
+                    "original. Load it into a fresh copy of the base model."
+                )

@@ -1,0 +1,166 @@
+"""Load an adapter that PEFT wrote. Everything is read, checked and placed before the model is first changed."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jlogp.layout import VocabLayout
+from jlogp.lora.layers import LoRAEmbed, LoRALayer
+from jlogp.lora.paths import replace
+from jlogp.lora.peft_bases import new_base_weights, set_base_weights
+from jlogp.lora.peft_config import PeftConfig
+from jlogp.lora.peft_files import read_adapter
+from jlogp.lora.peft_tensors import DENSE_KEYS, EMBED_KEYS, PeftView, Rename, factor_keys
+from jlogp.lora.targets import layer_kind
+
+Adapter = tuple[np.ndarray, np.ndarray, np.ndarray]  # a, b and settings, in the layer's shapes
+
+
+def load_peft(
+    model: nnx.Module,
+    directory: str | os.PathLike,
+    *,
+    slot: int | None = None,
+    num_adapters: int | None = None,
+    rename: Rename = None,
+    vocab_size: int | VocabLayout | None = None,
+    lazy_head: bool = True,
+    param_dtype: DTypeLike = jnp.float32,
+    rngs: nnx.Rngs | None = None,
+) -> None:
+    """Makes the adapter in `directory` the model's, in place. If it raises, the model is as it was.
+
+    Plain layers are wrapped as needed, with dropout off until `model.train()`. Layers that the file does not name
+    lose the effect of the adapter that they had.
+
+    Args:
+        slot: Fill this adapter of a stack, and leave the others alone.
+        num_adapters: The size of the stack, if the model has none yet.
+        rename: Gives the file's name for a path of the model: a function, or a mapping of parts of paths, such as
+            `{"blocks": "model.layers", "query": "q_proj"}`.
+        vocab_size: The file's number of tokens, if the model's tables are padded, or their `VocabLayout`. The
+            layout of a `LoRAEmbed` or `LoRAHead` is found without it.
+        lazy_head, param_dtype, rngs: As for `apply_lora`, for the layers that are wrapped.
+    """
+    config, tensors = read_adapter(Path(directory).expanduser())
+    view = PeftView(model, rename, vocab_size)
+    layers = {path: site.module for path, site in view.sites.items() if isinstance(site.module, LoRALayer)}
+    options = {
+        "num_adapters": _stack_size(layers, slot, num_adapters),
+        "dropout": config.lora_dropout,
+        "param_dtype": param_dtype,
+        "rngs": nnx.Rngs(0) if rngs is None else rngs,
+    }
+    factors, others = _group(tensors, config)
+    wrapped, adapters = {}, {}
+    for name, pair in factors.items():
+        path, settings = view.path_of(name), config.settings(name)
+        if path not in layers:
+            layers[path] = wrapped[path] = _wrap(view, path, pair, int(settings[0]), lazy_head, options)
+        adapters[path] = _adapter(view, path, layers[path], pair, settings)
+    values = _new_values(layers, adapters, slot)
+    base_weights = new_base_weights(view, others, config, shared=slot is not None)
+
+    for variable, value in values:
+        variable.set_value(value)
+    replace(wrapped, view.sites)
+    set_base_weights(model, base_weights)
+
+
+def _stack_size(layers: Mapping[str, LoRALayer], slot: int | None, num_adapters: int | None) -> int | None:
+    sizes = {layer.num_adapters for layer in layers.values()}
+    if slot is None:
+        if any(sizes) or num_adapters is not None:
+            raise ValueError("Say which adapter of the stack to fill, with slot=.")
+        return None
+    sizes |= set() if num_adapters is None else {num_adapters}
+    if len(sizes) != 1 or (size := next(iter(sizes))) is None:
+        raise ValueError(
+            f"slot={slot} needs stacks of one size: give num_adapters for a model without adapters. Here the layers "
+            f"and num_adapters give the sizes {[size or 'not a stack' for size in sizes]}."
+        )
+    if not 0 <= slot < size:
+        raise ValueError(f"slot must be from 0 to {size - 1}, but is {slot}.")
+    return size
+
+
+def _group(tensors: Mapping[str, np.ndarray], config: PeftConfig) -> tuple[dict[str, dict], dict[str, np.ndarray]]:
+    """The factors of each layer, and the tensors that are base weights."""
+    factors: dict[str, dict[str, np.ndarray]] = {}
+    others = {}
+    for key, tensor in tensors.items():
+        if suffix := next((suffix for suffix in DENSE_KEYS + EMBED_KEYS if key.endswith(f".{suffix}")), None):
+            factors.setdefault(key.removesuffix(f".{suffix}"), {})[suffix] = tensor
+        elif ".lora_" in key:
+            raise ValueError(f"{key} belongs to a variant of LoRA that jlogp does not support.")
+        else:
+            others[key] = tensor
+    if not factors:
+        raise ValueError("adapter_model.safetensors holds no LoRA tensors.")
+    if ignored := [name for name in factors if not config.targets(name)]:
+        raise ValueError(f"The file adapts {ignored[0]}, but adapter_config.json does not target it.")
+    return dict(sorted(factors.items())), others
+
+
+def _wrap(view: PeftView, path: str, pair: Mapping, rank: int, lazy_head: bool, options: dict[str, Any]) -> LoRALayer:
+    base = view.sites[path].module
+    is_head = DENSE_KEYS[0] in pair if isinstance(base, nnx.Embed) else path in view.heads
+    try:
+        layer = layer_kind(base, is_head, lazy_head)(base, rank, **options)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} cannot take the file's adapter. {error}") from error
+    if layer.dropout:
+        layer.dropout.eval()
+    return layer
+
+
+def _adapter(view: PeftView, path: str, layer: LoRALayer, pair: Mapping, settings: np.ndarray) -> Adapter:
+    name, keys = view.names[path], factor_keys(layer)
+    if set(pair) != set(keys):
+        raise ValueError(f"{name} is a {type(layer).__name__} and needs {keys}, but the file holds {tuple(pair)}.")
+    forms = view.factor_forms(path, layer, int(settings[0]))
+    a, b = (form.from_file(f"{name}.{key}", pair[key]) for key, form in zip(keys, forms, strict=True))
+    return a, b, settings
+
+
+def _new_values(
+    layers: Mapping[str, LoRALayer], adapters: Mapping[str, Adapter], slot: int | None
+) -> list[tuple[nnx.Variable, Array]]:
+    by_layer: dict[int, Adapter] = {}
+    for path, adapter in adapters.items():
+        if not all(map(np.array_equal, by_layer.setdefault(id(layers[path]), adapter), adapter)):
+            raise ValueError(f"{path} shares its layer with another path, but the file gives them different adapters.")
+    values = []
+    for layer in layers.values():
+        a, b, settings = _filled(layer, by_layer.get(id(layer)), slot)
+        new_a, new_b = layer.as_parameters(a.astype(layer.lora_a.dtype), b.astype(layer.lora_b.dtype))
+        values += [(layer.lora_a, new_a[...]), (layer.lora_b, new_b[...]), (layer.settings, jnp.asarray(settings))]
+    return values
+
+
+def _filled(layer: LoRALayer, adapter: Adapter | None, slot: int | None) -> Adapter:
+    """The layer's arrays with `adapter` in `slot`. With no adapter, the slot has no effect and can still be trained."""
+    if adapter is not None and slot is None:
+        return adapter
+    a, b, settings = (np.array(variable[...]) for variable in (layer.lora_a, layer.lora_b, layer.settings))
+    if adapter is None:
+        starts_at_zero = a if isinstance(layer, LoRAEmbed) else b
+        starts_at_zero[... if slot is None else (slice(None),) * layer.axes.scanned + (slot,)] = 0
+        return a, b, settings
+    rank = max(a.shape[-1], len(adapter[1]))
+    a, b = _padded(a, -1, rank), _padded(b, 1, rank)
+    a[slot], b[slot], settings[slot] = _padded(adapter[0], -1, rank), _padded(adapter[1], 0, rank), adapter[2]
+    return a, b, settings
+
+
+def _padded(factor: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    widths = np.zeros((factor.ndim, 2), int)
+    widths[axis, 1] = rank - factor.shape[axis]
+    return np.pad(factor, widths)

@@ -1,0 +1,164 @@
+"""The names and layouts that a model's arrays have in PEFT's file."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from flax import nnx
+
+from jlogp.layout import VocabLayout
+from jlogp.lora import bases
+from jlogp.lora.layers import LoRAEmbed, LoRALayer
+from jlogp.lora.paths import Site, near_names, sites_of
+from jlogp.lora.targets import find_heads, is_dense
+from jlogp.lora.vocabulary import Vocabulary
+
+Rename = Mapping[str, str] | Callable[[str], str] | None
+
+DENSE_KEYS, EMBED_KEYS = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
+ORIGIN = "peft_origin"
+
+
+class Origin(NamedTuple):
+    """Metadata of a base weight that came from an adapter's file, so that a save writes it back."""
+
+    copied: bool  # one of `modules_to_save`
+    transposed: bool  # stored `[in, out]`, as by GPT-2's Conv1D
+    untied: bool = False  # a copy of a weight that is tied in the base model
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """How an array lies in the file: its axes in `order`, flattened to `shape`, with only the `tokens` of one axis."""
+
+    model_shape: tuple[int, ...]
+    order: tuple[int, ...]
+    shape: tuple[int, ...]
+    token_axis: int = 0
+    tokens: np.ndarray | None = None
+
+    @property
+    def file_shape(self) -> tuple[int, ...]:
+        if self.tokens is None:
+            return self.shape
+        return (*self.shape[: self.token_axis], len(self.tokens), *self.shape[self.token_axis + 1 :])
+
+    def to_file(self, array: np.ndarray) -> np.ndarray:
+        flat = np.asarray(array).transpose(self.order).reshape(self.shape)
+        return flat if self.tokens is None else flat.take(self.tokens, self.token_axis)
+
+    def from_file(self, key: str, tensor: np.ndarray) -> np.ndarray:
+        if tensor.shape != self.file_shape:
+            raise ValueError(
+                f"{key} has shape {tensor.shape}, but the model and adapter_config.json imply {self.file_shape}. "
+                "Is it for another model? For a resized vocabulary, build the model at that size or give vocab_size."
+            )
+        if self.tokens is not None:
+            padded = np.zeros(self.shape, tensor.dtype)
+            padded.swapaxes(0, self.token_axis)[self.tokens] = tensor.swapaxes(0, self.token_axis)
+            tensor = padded
+        return tensor.reshape([self.model_shape[i] for i in self.order]).transpose(np.argsort(self.order))
+
+
+class PeftView:
+    """A model as PEFT's file sees it."""
+
+    def __init__(self, model: nnx.Module, rename: Rename, vocab_size: int | VocabLayout | None):
+        self.sites = sites_of(model)
+        self.heads = find_heads(self.sites)
+        self.names = {path: _renamed(path, rename) for path in self.sites}
+        self.paths: dict[str, str] = {}
+        for path, name in self.names.items():
+            if parameters_of(self.sites[path].base) and self.paths.setdefault(name, path) != path:
+                raise ValueError(f"rename gives {self.paths[name]} and {path} the same name, {name}.")
+        self.vocab_size = _layout_of(self.sites) if vocab_size is None else vocab_size
+
+    def path_of(self, name: str) -> str:
+        if name in self.paths:
+            return self.paths[name]
+        hint = "Pass rename= if the model calls it something else."
+        if name.endswith("lm_head") and not self.heads:
+            hint = "For a tied head, give the model an `lm_head` that shares the embedding, such as a LoRAHead over it."
+        raise ValueError(f"The model has no layer named {name}. {near_names(name, self.paths)} {hint}")
+
+    def holders(self, variable: nnx.Variable) -> list[tuple[str, str]]:
+        """The module paths and attributes that hold this variable: several if it is tied."""
+        modules = ((path, self.sites[path].base) for path in self.paths.values())
+        return [(path, name) for path, module in modules for name, value in vars(module).items() if value is variable]
+
+    def is_tied(self, path: str) -> bool:
+        """In a model with no head, an embedding is taken to serve as one."""
+        base = self.sites[path].base
+        if isinstance(base, nnx.Embed) and not self.heads:
+            return getattr(base, "output_embedding", None) is None
+        return any(len(self.holders(getattr(base, name))) > 1 for name in parameters_of(base).values())
+
+    def factor_forms(self, path: str, layer: LoRALayer, rank: int) -> tuple[Form, Form]:
+        """`a` is stored `[r, in]` and `b` `[out, r]`, whatever `fan_in_fan_out` says."""
+        _, inputs, outputs = layer.axes.split(self._weight_shape(path, layer.base))
+        a = _matrix((*inputs, rank), (len(inputs),), tuple(range(len(inputs))))
+        b = _matrix((rank, *outputs), tuple(range(1, len(outputs) + 1)), (0,))
+        if isinstance(layer, LoRAEmbed):
+            return self._with_tokens(a, axis=1), b
+        return a, self._with_tokens(b) if path in self.heads or isinstance(layer.base, nnx.Embed) else b
+
+    def parameter_form(self, path: str, attribute: str, transposed: bool) -> Form:
+        base = self.sites[path].base
+        shape = getattr(base, attribute).shape
+        form = Form(shape, tuple(range(len(shape))), shape)
+        if is_dense(base) and attribute == bases.weight_name(base):
+            axes = bases.axes_of(base)
+            parts = (axes.inputs, axes.outputs) if transposed else (axes.outputs, axes.inputs)
+            form = _matrix(self._weight_shape(path, base), *parts)
+        elif is_dense(base):
+            form = dataclasses.replace(form, shape=(math.prod(shape),))
+        elif attribute == "kernel":
+            raise ValueError(f"{path} is a {type(base).__name__}, whose saved weights are not supported.")
+        return self._with_tokens(form) if path in self.heads or isinstance(base, nnx.Embed) else form
+
+    def _with_tokens(self, form: Form, axis: int = 0) -> Form:
+        """A table too small for the vocabulary, such as one of positions, is left as it is."""
+        size, rows = self.vocab_size, form.shape[axis]
+        if size is None or rows < (size.size if isinstance(size, VocabLayout) else size):
+            return form
+        return dataclasses.replace(form, token_axis=axis, tokens=Vocabulary(size).rows_of_tokens(rows))
+
+    @staticmethod
+    def _weight_shape(path: str, base: nnx.Module) -> tuple[int, ...]:
+        if bases.axes_of(base).scanned:
+            raise ValueError(f"{path} is a stack of scanned layers, which PEFT's files cannot describe.")
+        return bases.weight_of(base).shape
+
+
+def parameters_of(module: nnx.Module) -> dict[str, str]:
+    """The attribute of each of the module's own parameters, by PyTorch's name for it."""
+    own = [name for name, value in vars(module).items() if isinstance(value, nnx.Param) and name != "output_embedding"]
+    weight = next((name for name in ("weight", *bases.WEIGHT_NAMES, "scale") if name in own), None)
+    return {"weight" if name == weight else name: name for name in own}
+
+
+def factor_keys(layer: LoRALayer) -> tuple[str, str]:
+    return EMBED_KEYS if isinstance(layer, LoRAEmbed) else DENSE_KEYS
+
+
+def _matrix(shape: tuple[int, ...], rows: tuple[int, ...], columns: tuple[int, ...]) -> Form:
+    return Form(shape, rows + columns, tuple(math.prod(shape[i] for i in axes) for axes in (rows, columns)))
+
+
+def _layout_of(sites: Mapping[str, Site]) -> VocabLayout | None:
+    sizes = (getattr(site.module, "vocabulary", None) for site in sites.values())
+    return next((v.size for v in sizes if isinstance(v, Vocabulary) and isinstance(v.size, VocabLayout)), None)
+
+
+def _renamed(path: str, rename: Rename) -> str:
+    """A mapping replaces whole parts of the path, in one pass, the longest run of parts first."""
+    if callable(rename):
+        return rename(path)
+    parts, renamed, rules = path.split("."), [], rename or {}
+    while parts:
+        length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in rules), 1)
+        old, parts = ".".join(parts[:length]), parts[length:]
+        renamed.append(rules.get(old, old))
+    return ".".join(filter(None, renamed))

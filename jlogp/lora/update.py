@@ -1,0 +1,107 @@
+"""`scale * x @ a @ b`, where each sequence or token may choose its adapter from a stack.
+
+Tokens that share an adapter form a block, and each block costs two thin products. No token meets another adapter's
+weights, so the work does not grow with the stack, and an adapter that has diverged harms only its own tokens.
+"""
+
+import functools
+import math
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jlogp.shapes import check_per_token, first_offender, integers, per_token, to_int32
+
+T = TypeVar("T")
+
+FEWEST_SEATS = 8  # thinner products are no faster: reading the weights is their whole cost
+
+
+class Stack(NamedTuple):
+    a: Array | None  # [n, D, r]; None if the input is already past `a`, as an embedding's rows are
+    b: Array  # [n, r, F]
+    scale: Array  # [n]
+
+
+def check_adapter_ids(adapter_ids: ArrayLike, count: int) -> Array:
+    """The ids as an array. A concrete id past the stack raises; a traced one gives NaN where it is used."""
+    ids = integers("adapter_ids", adapter_ids)
+    if (bad := first_offender(lambda x: x >= count, ids)) is not None:
+        raise ValueError(f"adapter_ids holds {bad}, but the layer's adapters are numbered 0 to {count - 1}.")
+    return jnp.asarray(ids) if ids.dtype == jnp.int32 else to_int32(ids)
+
+
+@functools.partial(jax.jit, static_argnames="precision")
+def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike = None) -> Array:
+    """`[..., F]` in the dtype of `x [..., D]`. Zero where the id is negative, and NaN where it is past the stack."""
+    count, rank, features = stack.b.shape
+    check_per_token("adapter_ids", ids, x.shape[:-1])
+    ids, shape = per_token(ids, x.shape[: ids.ndim]), (*x.shape[:-1], features)
+    if x.size == 0:
+        return jnp.zeros(shape, x.dtype)
+    tokens_per_id = math.prod(x.shape[ids.ndim : -1])
+    if count == 1:
+        update = _product(x, jax.tree.map(lambda array: array[0], stack), precision)
+    elif tokens_per_id >= rank or 4 * ids.size <= count:  # a copy of the weights for each id is cheap
+        update = _products(x.reshape(ids.size, tokens_per_id, -1), _take(stack, ids.ravel()), precision)
+    else:
+        update = _regrouped(x.reshape(-1, x.shape[-1]), stack, jnp.repeat(ids.ravel(), tokens_per_id), precision)
+    padded = lax.expand_dims(ids, range(ids.ndim, x.ndim))
+    absent = jnp.where(padded < 0, 0, jnp.nan).astype(x.dtype)
+    return jnp.where((padded >= 0) & (padded < count), update.reshape(shape), absent)
+
+
+def _product(x: Array, adapter: Stack, precision: lax.PrecisionLike) -> Array:
+    """One adapter on `x [..., D]`. If their dtypes differ, the smaller operand is the one that is converted."""
+    few_tokens = math.prod(x.shape[:-1]) < len(adapter.b)
+    dtype = jnp.promote_types(x.dtype, adapter.b.dtype) if few_tokens else x.dtype
+    wide, low = jnp.promote_types(dtype, jnp.float32), x
+    if adapter.a is not None:
+        low = jnp.matmul(x.astype(dtype), adapter.a.astype(dtype), precision=precision, preferred_element_type=wide)
+    low = (low.astype(wide) * adapter.scale.astype(wide)).astype(dtype)
+    return jnp.matmul(low, adapter.b.astype(dtype), precision=precision).astype(x.dtype)
+
+
+def _products(blocks: Array, stack: Stack, precision: lax.PrecisionLike) -> Array:
+    """Adapter `i` on `blocks[i]`."""
+    return jax.vmap(functools.partial(_product, precision=precision))(blocks, stack)
+
+
+def _take(arrays: T, index: Array) -> T:
+    """Rows of each array; zeros for an index out of range."""
+    return jax.tree.map(lambda x: x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False), arrays)
+
+
+def _regrouped(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike) -> Array:
+    """Brings the tokens `x [T, D]` to the weights, which are read once and in place.
+
+    Each adapter has a block with seats for a little more than an even share. Only if a block overflows do further
+    blocks run, each with a copy of its adapter.
+    """
+    count, share = len(stack.b), len(x) / len(stack.b)
+    seats = min(len(x), max(FEWEST_SEATS, math.ceil(share + 3 * math.sqrt(share))))
+    chosen = ids[:, None] == jnp.arange(count)[None]
+    place = jnp.sum(jnp.cumsum(chosen, axis=0) * chosen, axis=1) - 1  # among the adapter's tokens; -1 for none
+    update = _seated(x, stack, jnp.where((place >= 0) & (place < seats), ids * seats + place, -1), seats, precision)
+    if seats == len(x):
+        return update
+
+    def overflow(update: Array) -> Array:
+        blocks = jnp.maximum(chosen.sum(axis=0) - 1, 0) // seats  # further blocks of each adapter
+        ends = jnp.cumsum(blocks)
+        owners = jnp.searchsorted(ends, jnp.arange((len(x) - 1) // seats), side="right", method="compare_all")
+        seat = jnp.where(place >= seats, _take(ends - blocks, ids) * seats + place - seats, -1)
+        return update + _seated(x, _take(stack, owners), seat, seats, precision)
+
+    return lax.cond(place.max() >= seats, overflow, lambda update: update, update)
+
+
+def _seated(x: Array, stack: Stack, seat: Array, seats: int, precision: lax.PrecisionLike) -> Array:
+    """Token `t` through adapter `seat[t] // seats`; zeros where its seat is -1."""
+    tokens = jnp.full(len(stack.b) * seats, -1)
+    tokens = tokens.at[seat].set(jnp.arange(len(x)), mode="drop", wrap_negative_indices=False)
+    update = _products(_take(x, tokens.reshape(-1, seats)), stack, precision)
+    return _take(update.reshape(len(tokens), -1), seat)
