@@ -11,8 +11,8 @@ import functools
 import importlib.util
 import itertools
 import json
-import time
 import tracemalloc
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -109,8 +109,8 @@ def full_logits(model: llama.Llama, hidden: Array) -> Array:
     return model.logits(jnp.concatenate([hidden, hidden]) if doubled else hidden).materialize()[: len(hidden)]
 
 
-def ours(task: Task, model: llama.Llama, cache: llama.Cache, hidden: Array, trie: TokenTrie) -> tuple:
-    result = generate(jax.random.key(0), model.step, cache, model.logits(hidden), trie, temperature=0)
+def ours(task: Task, options: dict, model: llama.Llama, cache: llama.Cache, hidden: Array, trie: TokenTrie) -> tuple:
+    result = generate(jax.random.key(0), model.step, cache, model.logits(hidden), trie, temperature=0, **options)
     return result.tokens[:, : task.longest], result.model_calls
 
 
@@ -169,7 +169,15 @@ def generate_cell(model: llama.Llama, name: str, batch: int, rounds: int) -> lis
 
     table, logits = jax.device_put(automaton(task)), full_logits(model, hidden)
     ways = [
-        way("jlogp", functools.partial(ours, task), model, cache, hidden, trie),
+        way("jlogp", functools.partial(ours, task, {}), model, cache, hidden, trie),
+        way(
+            "jlogp, exact widths",
+            functools.partial(ours, task, {"width": trie.run_lengths()}),
+            model,
+            cache,
+            hidden,
+            trie,
+        ),
         way("masked loop", functools.partial(masked_loop, task), model, cache, logits, table),
     ]
     if importlib.util.find_spec("transformers"):
@@ -203,15 +211,19 @@ def benchmark_score(args: argparse.Namespace) -> str:
     task, trie, cache, hidden = prepare(model, "JSON", batch=1)
     labels = np.array([[*row, task.eos_id] + [-100] * (task.longest - len(row)) for row in task.options])
 
-    def shared(model: llama.Llama, cache: llama.Cache, hidden: Array) -> Array:
-        return score_options(model.step, cache, model.logits(hidden), trie)[0]
+    def shared(step: Callable, model: llama.Llama, cache: llama.Cache, hidden: Array) -> Array:
+        return score_options(jax.tree_util.Partial(step, model), cache, model.logits(hidden), trie)[0]
 
     def each_in_full(model: llama.Llama, cache: llama.Cache, hidden: Array) -> Array:
         cache, hidden = jax.tree.map(lambda x: jnp.repeat(x, len(labels), axis=0), (cache, hidden))
         later, _ = model.model.extend(cache, labels[:, :-1], labels[:, 1:] >= 0)
         return jlogp.token_logprobs(model.logits(jnp.concatenate([hidden[:, None], later], axis=1)), labels).sum(1)
 
-    ways = {"jlogp": Way(shared, model, cache, hidden), "each in full": Way(each_in_full, model, cache, hidden)}
+    ways = {
+        "jlogp": Way(functools.partial(shared, llama.Llama.extend), model, cache, hidden),
+        "jlogp, a token a call": Way(functools.partial(shared, llama.Llama.step), model, cache, hidden),
+        "each in full": Way(each_in_full, model, cache, hidden),
+    }
     return harness.report({f"{len(labels)} JSON options": harness.compare(ways, rounds=args.rounds)})
 
 
@@ -222,11 +234,10 @@ def benchmark_build(args: argparse.Namespace) -> str:
         rng = np.random.default_rng(0)
         tokens = rng.zipf(1.3, (count, 12)) % 50_000 + 1
         options = [row[:length] for row, length in zip(tokens.tolist(), rng.integers(8, 13, count), strict=True)]
-        start = time.perf_counter()
-        trie = jax.block_until_ready(TokenTrie.from_sequences(options, eos_id=0))
-        seconds = time.perf_counter() - start
+        build = functools.partial(TokenTrie.from_sequences, options, eos_id=0)
+        seconds = harness.compare({"build": Way(build, jit=False)}, rounds=args.rounds)["build"].seconds
         tracemalloc.start()
-        TokenTrie.from_sequences(options, eos_id=0)
+        trie = build()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(trie))
@@ -235,8 +246,8 @@ def benchmark_build(args: argparse.Namespace) -> str:
 
 
 def benchmark_wide(args: argparse.Namespace) -> str:
-    """A step's cost with a free model: the time that 64 more choices add, below a narrow root and a wide one."""
-    batch, vocabulary, steps = 16, 65_536, 64
+    """A step's cost with a free model: the time that 1000 more choices add, below a narrow root and a wide one."""
+    batch, vocabulary, steps = 16, 65_536, 1000
     table = jax.random.normal(jax.random.key(0), (vocabulary, 576))
     hidden = jnp.ones((batch, 576))
 

@@ -73,7 +73,7 @@ def check_options(ours: llama.Llama, theirs: torch.nn.Module, tokenizer: llama.T
     same = sum(options[index] == option for index, option in zip(chosen, expected, strict=True))
     print(f"greedy choice: the same for {same} of {len(prompts)} prompts:", [CITIES[index] for index in chosen])
 
-    scores = score_options(ours.step, cache, logits, trie)
+    scores = score_options(ours.extend, cache, logits, trie)
     totals = [their_logprobs(theirs, prompts[0] + option)[0][-len(option) :].sum() for option in options]
     error = np.abs(scores[0] - np.array(totals)).max()
     print(f"score_options: largest difference {error:.1e} over {len(options)} options")

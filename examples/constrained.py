@@ -41,11 +41,13 @@ def answer(args: argparse.Namespace) -> None:
     cache = model.new_cache(batch=1, capacity=len(prompt) + trie.max_length)
     logits, cache = jax.jit(llama.Llama.step)(model, cache, jnp.array([prompt]))
 
-    result = generate(jax.random.key(args.seed), model.step, cache, logits, trie, temperature=args.temperature)
+    # One answer does not repay compiling the model for several block widths.
+    key = jax.random.key(args.seed)
+    result = generate(key, model.step, cache, logits, trie, temperature=args.temperature, width=[8])
     print(f"{args.prefix}{options[result.option[0]]}")
     print(f"({result.lengths[0]} tokens, {result.model_calls} model calls after the prompt)")
     if args.rank > 0:
-        scores = np.asarray(score_options(model.step, cache, logits, trie)[0])
+        scores = np.asarray(score_options(model.extend, cache, logits, trie)[0])
         shares = np.asarray(jax.nn.softmax(scores))
         print(f"\n{'log-prob':>9} {'share':>7}  option")
         for index in np.argsort(-scores)[: args.rank]:

@@ -266,6 +266,11 @@ class Llama(nnx.Module):
         last = jnp.max(jnp.where(valid, jnp.arange(tokens.shape[1])[None], 0), axis=1)
         return self.logits(hidden[jnp.arange(len(tokens)), last]), cache
 
+    def extend(self, cache: Cache, tokens: Array, valid: Array) -> tuple[jlogp.LazyLogits, Cache]:
+        """As `step`, with the logits `[B, W, V]` after every token."""
+        hidden, cache = self.model.extend(cache, tokens, valid)
+        return self.logits(hidden), cache
+
 
 def model_file(name: str, filename: str) -> Path:
     """A file of the model `name`: a folder, or a repository on the Hugging Face hub."""

@@ -15,7 +15,7 @@ from jlogp.constrained.choice import Chooser
 from jlogp.constrained.model import StepFn, VocabSize, as_pytree, call, check_inputs, count_tokens, replicated
 from jlogp.constrained.trie import TokenTrie
 from jlogp.logits import Logits, result_dtype
-from jlogp.shapes import as_array, check_per_token, first_offender
+from jlogp.shapes import as_array, check_per_token, check_shape, first_offender
 from jlogp.sweep.varying import vary_like
 
 
@@ -59,8 +59,9 @@ def generate(
         logits: `[B, V]` after the prompt, an array or `LazyLogits`.
         trie: The options.
         temperature: A scalar or one for each row. 0 is greedy, with log-probs as at temperature 1.
-        width: The most tokens in a block. `step_fn` is compiled for it and each power of two below it, and a call
-            takes the narrowest that holds the rows' runs. A sequence names the widths itself.
+        width: The most tokens in a block. `step_fn` is compiled for it and for 1, 2, 4, 8, 12, 16, 24, 32, ...
+            below it, and a call takes the narrowest that holds the rows' runs. A sequence names the widths itself:
+            `trie.run_lengths()` fits a template exactly.
         vocab_size: The real size of a padded vocabulary, or its `VocabLayout`.
 
     Under an outer `jit`, a traced token id outside the vocabulary or a negative temperature gives NaN log-probs.
@@ -83,7 +84,8 @@ def _widths(width: int | Sequence[int]) -> tuple[int, ...]:
     if not given or min(given) < 1:
         raise ValueError(f"width must be at least 1, but is {width}")
     if np.ndim(width) == 0:
-        given += [2**power for power in range(given[0].bit_length())]
+        powers = [2**power for power in range(given[0].bit_length())]
+        given += powers + [3 * power for power in powers[2:] if 3 * power < given[0]]
     return tuple(sorted(set(given)))
 
 
@@ -109,8 +111,9 @@ def _generate(
 
     def advance(width: int, progress: _Progress) -> _Progress:
         counts = jnp.minimum(unread(progress), width)
-        tokens, valid = _spell(trie, progress.node, progress.read, counts, width)
+        tokens, valid = trie.spell(progress.node, progress.read, counts, width)
         next_logits, state = call(step_fn, progress.state, tokens, valid, like=logits)
+        check_shape("step_fn's first result", next_logits, (batch, None), "[B, V], after each row's last valid token")
         progress = progress._replace(state=state, read=progress.read + counts, model_calls=progress.model_calls + 1)
         return _choose(chooser, next_logits, progress)
 
@@ -132,17 +135,10 @@ def _generate(
     progress = lax.while_loop(lambda progress: unread(progress).any(), advance_at_each_width, progress)
 
     lengths = trie.nodes.depth[progress.node] - 1
-    tokens, _ = _spell(trie, progress.node, root, lengths, trie.max_length)
+    tokens, _ = trie.spell(progress.node, root, lengths, trie.max_length)
     sound = (trie.largest_token < count_tokens(logits, vocab_size)) & (temperature >= 0) & jnp.isfinite(temperature)
     logprobs = jnp.where(sound[:, None], progress.logprobs, jnp.nan)
     return Generation(tokens, lengths, trie.nodes.option[progress.node], logprobs, progress.model_calls)
-
-
-def _spell(trie: TokenTrie, node: Array, start: Array, counts: Array, width: int) -> tuple[Array, Array]:
-    """`counts` tokens of the path to `node` from `start` on, then end tokens up to `width`; and which are which."""
-    offsets = jnp.arange(width, dtype=jnp.int32)[None]
-    valid = offsets < counts[:, None]
-    return jnp.where(valid, trie.tokens[trie.index(node, start)[:, None] + offsets], trie.eos_id), valid
 
 
 def _choose(chooser: Chooser, logits: Logits, progress: _Progress) -> _Progress:

@@ -53,7 +53,6 @@ def call(step_fn: StepFn, state: Any, tokens: Array, valid: Array, like: Logits)
     logits, state = step_fn(state, _reshard(tokens, like, rows), _reshard(valid, like, rows))
     if not isinstance(logits, Array | np.ndarray | LazyLogits):
         raise TypeError(f"step_fn must return (logits, state), but its first result is a {type(logits).__name__}")
-    check_shape("step_fn's first result", logits, (len(tokens), None), "the logits after each row's last valid token")
     return logits, state
 
 

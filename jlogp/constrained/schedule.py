@@ -1,10 +1,13 @@
 """Plan, on the host, a walk in which a few lanes read every prefix of a trie exactly once.
 
-A lane holds one copy of the model's state and reads a token a step. At a choice it saves its state in a slot and goes
-on with one child; idle lanes load that slot for the others. The latest slot is served first, which keeps the slots few.
+A lane holds one copy of the model's state and reads a block of tokens a step. At a choice it saves its state in a slot
+and goes on with one child; idle lanes load that slot for the others. The latest slot is served first, which keeps the
+slots few.
 """
 
 import dataclasses
+import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -17,8 +20,9 @@ class Schedule(NamedTuple):
     """Each field is `[steps, lanes]`, and -1 for nothing to do."""
 
     load: np.ndarray  # the slot that the lane takes its state from before the step
-    node: np.ndarray  # the lane reads token number `depth` of the path to `node`
-    depth: np.ndarray
+    node: np.ndarray  # the lane reads tokens `start` to `stop` of the path to `node`
+    start: np.ndarray
+    stop: np.ndarray
     save: np.ndarray  # the slot that gets the lane's state after the step
 
 
@@ -29,24 +33,44 @@ class _Fork:
     waiting: list[int]  # children that no lane has taken yet
 
 
-def plan(trie: TokenTrie, lanes: int) -> tuple[Schedule, int]:
+def _read_ends(trie: TokenTrie) -> np.ndarray:
+    """Where reading stops in each node. Nothing follows an end token, so it is never read."""
+    return np.asarray(trie.nodes.depth) - (np.asarray(trie.nodes.num_children) == 0)
+
+
+def cheapest(trie: TokenTrie, lanes: Iterable[int], widths: Iterable[int], overhead: float) -> tuple[int, int]:
+    """The lanes and width with the least estimated work, if a call costs `overhead` tokens on top of its own."""
+    begins, ends = trie.node_begins(), _read_ends(trie)
+    runs = ends[: len(begins)] - begins
+    lengths, counts = np.unique(runs, return_counts=True)
+
+    def work(shape: tuple[int, int]) -> float:
+        lanes, width = shape
+        blocks = -(-lengths // width) @ counts
+        longest_path = ends.max() * blocks / max(1, runs.sum())
+        return (longest_path + (blocks - longest_path) / lanes) * (overhead + lanes * width)  # Brent's bound on steps
+
+    return min(itertools.product(lanes, widths), key=work)
+
+
+def plan(trie: TokenTrie, lanes: int, width: int) -> tuple[Schedule, int]:
     """The schedule, and the number of slots that it uses. At the start, slot 0 holds the state after the prompt."""
-    _, ends, first_child, num_children = (field.tolist() for field in jax.device_get(trie.nodes))
+    _, depths, first_child, num_children = (field.tolist() for field in jax.device_get(trie.nodes))
+    ends = _read_ends(trie).tolist()
 
-    def last_read(node: int) -> int:
-        return ends[node] - (1 if num_children[node] else 2)  # nothing follows an end token, so it is never read
+    def onward(node: int, depth: int) -> list[int]:
+        """The nodes with something to read, after `depth` tokens of the path to `node`."""
+        if depth < ends[node]:
+            return [node]
+        children = range(first_child[node], first_child[node] + num_children[node])
+        return [child for child in children if ends[child] > depths[node]]
 
-    def children(node: int) -> list[int]:
-        span = range(first_child[node], first_child[node] + num_children[node])
-        return [child for child in span if last_read(child) >= ends[node]]
-
-    entries = children(0) if ends[0] == 0 else [0] * (last_read(0) >= 0)
-    forks = [_Fork(0, 0, entries)] if entries else []
+    forks = [_Fork(0, 0, entries)] if (entries := onward(0, 0)) else []
     places: list[tuple[int, int] | None] = [None] * lanes
     free_slots: list[int] = []
-    num_slots, steps = 1, []
+    num_slots, steps, fields = 1, [], len(Schedule._fields)
     while forks or any(places):
-        step = Schedule(*np.full((4, lanes), -1, np.int32))
+        step = Schedule(*np.full((fields, lanes), -1, np.int32))
         for lane in range(lanes):
             if places[lane] is None and forks:
                 fork = forks[-1]
@@ -56,15 +80,16 @@ def plan(trie: TokenTrie, lanes: int) -> tuple[Schedule, int]:
         for lane, place in enumerate(places):
             if place is None:
                 continue
-            node, depth = step.node[lane], step.depth[lane] = place
-            waiting = [node] if depth < last_read(node) else children(node)
-            places[lane] = (waiting.pop(), depth + 1) if waiting else None
+            node, start = step.node[lane], step.start[lane] = place
+            step.stop[lane] = stop = min(start + width, ends[node])
+            waiting = onward(node, stop)
+            places[lane] = (waiting.pop(), stop) if waiting else None
             if waiting:
                 step.save[lane] = slot = free_slots.pop() if free_slots else num_slots
                 num_slots = max(num_slots, slot + 1)
-                forks.append(_Fork(slot, depth + 1, waiting))
+                forks.append(_Fork(slot, stop, waiting))
         steps.append(step)
 
-    table = np.full((padded(len(steps), least=64), 4, lanes), -1, np.int32)
-    table[: len(steps)] = np.reshape(steps, (-1, 4, lanes))
+    table = np.full((padded(len(steps), least=64), fields, lanes), -1, np.int32)
+    table[: len(steps)] = np.reshape(steps, (-1, fields, lanes))
     return Schedule(*table.swapaxes(0, 1)), num_slots

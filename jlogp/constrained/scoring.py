@@ -11,17 +11,21 @@ import numpy as np
 from jax import Array, lax
 
 from jlogp.constrained.model import StepFn, VocabSize, as_pytree, call, check_inputs, materialize, replicated
-from jlogp.constrained.schedule import Schedule, plan
+from jlogp.constrained.schedule import Schedule, cheapest, plan
 from jlogp.constrained.trie import TokenTrie, padded
 from jlogp.logits import Logits
 from jlogp.logprobs import gather_logprobs
+from jlogp.shapes import check_shape
 from jlogp.sweep.varying import vary_like
 
-ROWS_PER_CALL = 32  # lanes times batch, unless told otherwise
-MOST_GATHERED = 64  # past this many children, a node's few rows of logits are smaller than their gathered columns
+MOST_ROWS = 32  # lanes times batch, unless told otherwise; each row holds a copy of its state
+MOST_WIDTH = 16
+MOST_GATHERED = 64  # past this many children, a block's few rows of logits are smaller than their gathered columns
+CPU_CALL_TOKENS, ACCELERATOR_CALL_TOKENS = 20, 256  # tokens that take as long as reading the weights once does
 
 
 class _Sizes(NamedTuple):
+    width: int
     slots: int
     root_children: int  # the most tokens that can follow the prompt
     children: int  # the most that can follow any other token
@@ -38,23 +42,31 @@ def score_options(
 ) -> Array:
     """`[B, options]`: the log-prob, over the whole vocabulary, that the model writes each option and then ends.
 
-    `step_fn`, `state`, `logits` and `vocab_size` are as for `generate`. `step_fn` reads one token a call, under
-    `jax.vmap` over `lanes` branches of the trie that each hold a copy of the state: by default, 32 rows in all.
-    The walk is planned on the host, so a jitted caller must close over `trie` rather than take it as an argument.
+    `step_fn`, `state`, `logits` and `vocab_size` are as for `generate`. Every token needs its logits, so such a
+    `step_fn` reads one token a call. One that returns the logits `[B, W, V]` after every token reads whole runs.
+
+    It runs under `jax.vmap` over `lanes` branches of the trie, each with its own copy of the state. The walk is planned
+    on the host, so a jitted caller must close over `trie` rather than take it as an argument.
     """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trie)):
         raise TypeError("score_options plans its walk from the trie's values: close over the trie, do not trace it")
     check_inputs(logits, trie, vocab_size)
-    lanes = max(1, ROWS_PER_CALL // max(1, logits.shape[0])) if lanes is None else operator.index(lanes)
-    if lanes < 1:
+    if lanes is not None and operator.index(lanes) < 1:
         raise ValueError(f"lanes must be at least 1, but is {lanes}")
 
-    num_options = int(trie.num_options)
-    schedule, slots = plan(trie, min(lanes, padded(num_options)))
+    step_fn, batch = as_pytree(step_fn), max(1, logits.shape[0])
+    takes_blocks = jax.eval_shape(_probe, step_fn, state, logits)[0].ndim == 3
+    lanes, width = cheapest(
+        trie,
+        lanes=[lanes] if lanes else [2**power for power in range(max(1, (MOST_ROWS // batch).bit_length()))],
+        widths=range(1, MOST_WIDTH + 1) if takes_blocks else [1],
+        overhead=(CPU_CALL_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_CALL_TOKENS) / batch,
+    )
+    schedule, slots = plan(trie, lanes, width)
     depth, counts = np.asarray(trie.nodes.depth), np.asarray(trie.nodes.num_children)
     widest = (padded(int(counts.max(where=where, initial=1)), least=4) for where in (depth == 0, depth > 0))
-    sizes = _Sizes(padded(slots), *widest)
-    return _score(as_pytree(step_fn), state, logits, trie, schedule, sizes, vocab_size)[:, :num_options]
+    scores = _score(step_fn, state, logits, trie, schedule, _Sizes(width, padded(slots), *widest), vocab_size)
+    return scores[:, : int(trie.num_options)]
 
 
 @functools.partial(jax.jit, static_argnames=("sizes", "vocab_size"))
@@ -69,44 +81,54 @@ def _score(
 ) -> Array:
     """`totals[i]` is the log-prob `[B]` of a path up to and including `trie.tokens[i]`."""
     batch, lanes = logits.shape[0], schedule.node.shape[1]
-    changing, step_changing = _without_constants(functools.partial(call, step_fn, like=logits), state, batch)
+    changing, step_changing = _without_constants(step_fn, state, logits)
 
-    def following(logits: Logits, node: Array, depth: Array, size: int) -> tuple[Array, Array]:
-        """The places `[size]` of the tokens that may follow the first `depth` of a path, and their log-probs."""
-        places = _next_places(trie, node, depth, size)
-        ids = jnp.broadcast_to(trie.tokens.at[places].get(mode="fill", fill_value=-1), (batch, size))
-        logits, columns = materialize(logits, vocab_size) if size > MOST_GATHERED else (logits, vocab_size)
-        return places, replicated(gather_logprobs(logits, ids, vocab_size=columns)).T
-
-    def read(state: list[Array], node: Array, depth: Array) -> tuple[list[Array], Array, Array]:
-        token = jnp.where(node >= 0, trie.tokens[trie.index(node, depth)], trie.eos_id)
-        next_logits, state = step_changing(state, jnp.full((batch, 1), token), jnp.full((batch, 1), node >= 0))
-        return state, *following(next_logits, node, depth + 1, sizes.children)
+    def read(state: list[Array], node: Array, start: Array, stop: Array) -> tuple[list[Array], Array, Array]:
+        """One lane's step: the places `[W, K]` of what may follow each token, and their log-probs from the first on."""
+        tokens, valid = trie.spell(node[None], start[None], (stop - start)[None], sizes.width)
+        next_logits, state = step_changing(state, jnp.repeat(tokens, batch, 0), jnp.repeat(valid, batch, 0))
+        expected = (batch, sizes.width, None) if next_logits.ndim == 3 else (batch, None)
+        check_shape("step_fn's first result", next_logits, expected, "the logits after the last token or after each")
+        depths = start + 1 + jnp.arange(sizes.width, dtype=jnp.int32)
+        places = _next_places(trie, node, depths, valid[0], sizes.children)
+        logprobs = _logprobs_at(next_logits, trie, places, vocab_size)
+        along_the_run = jnp.pad(jnp.cumsum(logprobs[:-1, :1], axis=0), [(1, 0), (0, 0), (0, 0)])
+        return state, places, along_the_run + logprobs
 
     def run(index: Array, carry: tuple[list[Array], list[Array], Array]) -> tuple[list[Array], list[Array], Array]:
         states, slots, totals = carry
-        load, node, depth, save = (field[index] for field in schedule)
+        load, node, start, stop, save = (field[index] for field in schedule)
         states = _copy(slots, load, states, jnp.arange(lanes))
-        states, places, logprobs = jax.vmap(read)(states, node, depth)
-        totals = totals.at[places].set(totals[trie.index(node, depth)][:, None] + logprobs, mode="drop")
+        states, places, logprobs = jax.vmap(read)(states, node, start, stop)
+        totals = totals.at[places].set(totals[trie.index(node, start)][:, None, None] + logprobs, mode="drop")
         return states, _copy(states, jnp.arange(lanes), slots, save), totals
 
-    places, logprobs = following(logits, jnp.int32(0), jnp.int32(0), sizes.root_children)
+    places = _next_places(trie, jnp.int32(0), jnp.zeros(1, jnp.int32), jnp.ones(1, bool), sizes.root_children)
+    logprobs = _logprobs_at(logits, trie, places, vocab_size)
     totals = jnp.zeros((len(trie.tokens), batch), logprobs.dtype).at[places].set(logprobs, mode="drop")
     states, slots = ([jnp.broadcast_to(x, (n, *jnp.shape(x))) for x in changing] for n in (lanes, sizes.slots))
-    _, _, totals = lax.fori_loop(
-        0, (schedule.node >= 0).any(axis=1).sum(), run, (states, slots, vary_like(totals, state))
-    )
+    steps = (schedule.node >= 0).any(axis=1).sum()
+    _, _, totals = lax.fori_loop(0, steps, run, (states, slots, vary_like(totals, state)))
     return totals[trie.index(trie.leaves, trie.nodes.depth[trie.leaves] - 1)].T
 
 
-def _next_places(trie: TokenTrie, node: Array, depth: Array, size: int) -> Array:
-    """Where `trie.tokens` has each possible token number `depth` on the way through `node`; else past its end."""
-    offsets = jnp.arange(size, dtype=jnp.int32)
-    at_choice = depth == trie.nodes.depth[node]
-    present = (node >= 0) & (offsets < jnp.where(at_choice, trie.nodes.num_children[node], 1))
+def _next_places(trie: TokenTrie, node: Array, depths: Array, valid: Array, size: int) -> Array:
+    """`[W, size]`: where `trie.tokens` has each token possible at `depths` on the way through `node`, or its end."""
+    offsets = jnp.arange(size, dtype=jnp.int32)[None]
+    at_choice = depths[:, None] == trie.nodes.depth[node]
+    present = valid[:, None] & (offsets < jnp.where(at_choice, trie.nodes.num_children[node], 1))
     nodes = jnp.where(at_choice, trie.nodes.first_child[node] + offsets, node)
-    return jnp.where(present, trie.index(nodes, depth), len(trie.tokens))
+    return jnp.where(present, trie.index(nodes, depths[:, None]), len(trie.tokens))
+
+
+def _logprobs_at(logits: Logits, trie: TokenTrie, places: Array, vocab_size: VocabSize) -> Array:
+    """`[W, K, B]`: the log-probs of the tokens at `places [W, K]`, under `[B, W, V]` logits, or `[B, V]` if W is 1."""
+    batch, size = logits.shape[0], places.shape[1]
+    ids = jnp.tile(trie.tokens.at[places].get(mode="fill", fill_value=-1), (batch, 1)).reshape(*logits.shape[:-1], size)
+    if size > MOST_GATHERED:
+        logits, vocab_size = materialize(logits, vocab_size)
+    logprobs = replicated(gather_logprobs(logits, ids, vocab_size=vocab_size))
+    return jnp.moveaxis(logprobs.reshape(batch, *places.shape), 0, -1)
 
 
 def _copy(source: list[Array], rows: Array, target: list[Array], target_rows: Array) -> list[Array]:
@@ -121,16 +143,21 @@ def _copy(source: list[Array], rows: Array, target: list[Array], target_rows: Ar
     return lax.fori_loop(0, wanted.sum(), move, target)
 
 
-def _without_constants(step_fn: StepFn, state: Any, batch: int) -> tuple[list[Array], Callable]:
+def _probe(step_fn: StepFn, state: Any, logits: Logits) -> tuple[Logits, Any]:
+    """A call that is only traced, to see what it returns."""
+    block = (logits.shape[0], 1)
+    return call(step_fn, state, jnp.zeros(block, jnp.int32), jnp.ones(block, bool), like=logits)
+
+
+def _without_constants(step_fn: StepFn, state: Any, like: Logits) -> tuple[list[Array], Callable]:
     """The leaves of `state` that change, and `step_fn` on those alone: lanes then share any weights in the state."""
     leaves, structure = jax.tree.flatten(state)
-    # Traced for its outputs' identities alone; the compiler drops it.
-    _, after = step_fn(state, jnp.zeros((batch, 1), jnp.int32), jnp.ones((batch, 1), bool))
+    _, after = _probe(step_fn, state, like)
     changed = [i for i, new in enumerate(structure.flatten_up_to(after)) if new is not leaves[i]]
 
     def step(changing: list[Array], tokens: Array, valid: Array) -> tuple[Logits, list[Array]]:
         merged = dict(enumerate(leaves)) | dict(zip(changed, changing, strict=True))
-        logits, after = step_fn(structure.unflatten(merged.values()), tokens, valid)
+        logits, after = call(step_fn, structure.unflatten(merged.values()), tokens, valid, like)
         new_leaves = structure.flatten_up_to(after)
         return logits, [new_leaves[i] for i in changed]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -49,9 +50,28 @@ class TokenTrie:
         """Room for options, for tokens in all, and for the tokens of one option."""
         return len(self.starts), len(self.tokens), self.max_length
 
+    def run_lengths(self) -> tuple[int, ...]:
+        """How many tokens the model may have to read between two choices: as `generate`'s `width`, an exact fit."""
+        begins = self.node_begins()
+        _, depth, _, num_children = (field[: len(begins)] for field in jax.device_get(self.nodes))
+        runs = (depth - begins)[(num_children > 0) & (depth > 0)]
+        return tuple(np.unique(runs).tolist()) or (1,)
+
+    def node_begins(self) -> np.ndarray:
+        """The depth at which each node begins, without padding."""
+        _, depth, first_child, num_children = jax.device_get(self.nodes)
+        parents = np.argsort(first_child)  # Every node but the root is a child, in this order.
+        return np.concatenate([[0], np.repeat(depth[parents], num_children[parents])])
+
     def index(self, node: Array, depth: Array) -> Array:
         """Where in `tokens` the path to `node` has its token number `depth`."""
         return self.starts[self.nodes.option[node]] + depth
+
+    def spell(self, node: Array, start: Array, counts: Array, width: int) -> tuple[Array, Array]:
+        """`[B, width]`: `counts` tokens of the path to `node` from `start` on, then end tokens; and which are which."""
+        offsets = jnp.arange(width, dtype=jnp.int32)[None]
+        valid = offsets < counts[:, None]
+        return jnp.where(valid, self.tokens[self.index(node, start)[:, None] + offsets], self.eos_id), valid
 
     @classmethod
     def from_sequences(cls, sequences: Iterable[Sequence[int]], *, eos_id: int) -> "TokenTrie":

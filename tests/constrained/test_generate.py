@@ -38,7 +38,7 @@ def assert_consistent(result, toy, options, temperature=1.0):
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-@settings(deadline=None, derandomize=True, max_examples=40)
+@settings(max_examples=40)
 @given(options=option_lists)
 def test_agrees_with_decoding_a_token_at_a_time(lazy, options):
     toy, trie = Toy.make(lazy=lazy), trie_of(options)

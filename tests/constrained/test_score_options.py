@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jlogp
 from jlogp.constrained import TokenTrie, generate, score_options
-from jlogp.constrained.schedule import plan
+from jlogp.constrained.schedule import cheapest, plan
 from tests.constrained.toy import EOS, Toy, option_lists
 
 OPTIONS = [[5, 1], [5, 1, 9], [5, 2, 2, 2], [5, 1], [5, 10, 11], [5]]
@@ -20,27 +20,41 @@ def assert_exact(scores, toy, options):
     np.testing.assert_allclose(scores, expected, rtol=2e-6)
 
 
-@settings(deadline=None, derandomize=True, max_examples=25)
+@settings(max_examples=25)
 @given(option_lists)
 def test_equals_scoring_each_option_alone(options):
     toy = Toy.make()
     assert_exact(score_options(*toy.start(3), TokenTrie.from_sequences(options, eos_id=EOS), lanes=2), toy, options)
 
 
-@settings(deadline=None, derandomize=True)
-@given(option_lists, st.integers(1, 5))
-def test_reads_every_prefix_exactly_once(options, lanes):
+@settings(max_examples=6)
+@given(option_lists)
+def test_a_step_with_logits_for_every_token_gives_the_same(options):
+    toy, options = Toy.make(), [[*option, 4, 5, 6] for option in options] + [[]]
+    assert_exact(
+        score_options(toy.extend, *toy.start(2)[1:], TokenTrie.from_sequences(options, eos_id=EOS)), toy, options
+    )
+
+
+@given(option_lists, st.integers(1, 5), st.integers(1, 4))
+def test_reads_every_prefix_exactly_once(options, lanes, width):
     trie = TokenTrie.from_sequences(options, eos_id=EOS)
-    schedule, _ = plan(trie, lanes)
-    busy = schedule.node >= 0
-    spellers = np.asarray(trie.nodes.option)[schedule.node[busy]]
-    read = [tuple(options[index][: depth + 1]) for index, depth in zip(spellers, schedule.depth[busy], strict=True)]
+    schedule, _ = plan(trie, lanes, width)
+    spellers = np.asarray(trie.nodes.option)[schedule.node]
+    blocks = zip(spellers.flat, schedule.start.flat, schedule.stop.flat, strict=True)
+    read = [tuple(options[index][: i + 1]) for index, start, stop in blocks for i in range(start, stop)]
     assert sorted(read) == sorted({tuple(option[: i + 1]) for option in options for i in range(len(option))})
+
+
+def test_fits_the_blocks_to_the_runs():
+    template = TokenTrie.from_sequences([[1] * 5 + [a] * 5 + [b] * 5 for a in (2, 3) for b in (2, 3)], eos_id=EOS)
+    assert cheapest(template, [1, 2, 32], range(1, 17), overhead=20) == (2, 5)
+    assert cheapest(TokenTrie.from_sequences(np.arange(1, 999)[:, None], eos_id=EOS), [1, 32], [1, 8], 20) == (32, 1)
 
 
 def test_saved_states_do_not_grow_with_the_number_of_options():
     options = np.random.default_rng(0).integers(1, 30, (5000, 4))
-    assert plan(TokenTrie.from_sequences(options, eos_id=EOS), lanes=8)[1] <= 8 * 4
+    assert plan(TokenTrie.from_sequences(options, eos_id=EOS), lanes=8, width=1)[1] <= 8 * 4
 
 
 def test_lazy_logits_with_wide_nodes():
@@ -53,7 +67,7 @@ def test_lazy_logits_in_a_vocabulary_layout_under_jit():
     toy, layout = Toy.make(lazy=True), jlogp.VocabLayout(9, 3, num_shards=2, padded_size=16)
     head = jnp.where(layout.token_ids[:, None] >= 0, toy.head[layout.token_ids], 100.0)
     trie = TokenTrie.from_sequences(OPTIONS, eos_id=EOS)
-    run = jax.jit(lambda toy: score_options(*toy.start(2), trie, vocab_size=layout))
+    run = jax.jit(lambda toy: score_options(toy.extend, *toy.start(2)[1:], trie, vocab_size=layout))
     assert_exact(run(dataclasses.replace(toy, head=head)), toy, OPTIONS)
 
 

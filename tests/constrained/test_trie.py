@@ -3,7 +3,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 from jlogp.constrained import TokenTrie
 from tests.constrained.toy import EOS, option_lists
@@ -31,7 +31,6 @@ def spelled(trie):
     return list(walk(0, []))
 
 
-@settings(deadline=None, derandomize=True)
 @given(option_lists)
 def test_holds_each_option_once_in_token_order(options):
     trie = TokenTrie.from_sequences(options, eos_id=EOS)
@@ -40,6 +39,16 @@ def test_holds_each_option_once_in_token_order(options):
     ]
     firsts = np.asarray(trie.nodes.option)[np.asarray(trie.leaves)[: len(options)]]
     assert firsts.tolist() == [options.index(option) for option in options]
+
+
+@given(option_lists)
+def test_run_lengths_are_the_gaps_between_choices(options):
+    def is_choice(prefix):
+        return len({(*option, EOS)[len(prefix)] for option in options if option[: len(prefix)] == prefix}) > 1
+
+    choices = [[i for i in range(len(option) + 1) if i == 0 or is_choice(option[:i])] for option in options]
+    gaps = sorted({gap for places in choices for gap in np.diff(places)})
+    assert list(TokenTrie.from_sequences(options, eos_id=EOS).run_lengths()) == (gaps or [1])
 
 
 @pytest.mark.parametrize("form", [np.uint8, np.int64, jax.numpy.asarray, iter, lambda rows: map(tuple, rows)])

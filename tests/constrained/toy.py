@@ -39,6 +39,10 @@ class Toy:
             state = jnp.where(valid[:, place], (state * 7 + tokens[:, place] + 1) % STATES, state)
         return self.logits(state), state
 
+    def extend(self, state, tokens, valid):
+        states = [state := self.step(state, tokens[:, [i]], valid[:, [i]])[1] for i in range(tokens.shape[1])]
+        return self.logits(jnp.stack(states, axis=1)), state
+
     def start(self, batch):
         """`step_fn`, `state` and `logits`, for a different prompt in each row."""
         state = jnp.arange(batch, dtype=jnp.int32) % STATES

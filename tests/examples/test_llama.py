@@ -139,7 +139,7 @@ def test_constrained_decoding_sees_new_weights(folder):
         logits, cache = step(model, model.new_cache(2, 8), *llama.left_pad(prompts))
         chosen = generate(jax.random.key(0), model.step, cache, logits, trie, temperature=0, width=[2])
         for prompt, index, scores in zip(
-            prompts, chosen.option, score_options(model.step, cache, logits, trie), strict=True
+            prompts, chosen.option, score_options(model.extend, cache, logits, trie), strict=True
         ):
             tables = [exact_logprobs(weights, prompt + option)[len(prompt) - 1 :] for option in options]
             totals = [
