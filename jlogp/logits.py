@@ -37,11 +37,12 @@ class LazyLogits:
     softcap: float | None = dataclasses.field(metadata=_STATIC)
     vocab_size: int | VocabLayout | None = dataclasses.field(metadata=_STATIC)
     head_fn_columns: int = dataclasses.field(metadata=_STATIC)
+    product: Array | None = None  # What `head_fn` gave, once it has been applied.
 
     @property
     def shape(self) -> Shape:
-        matrix = self.kernel if self.embedding is None else self.embedding
-        columns = self.head_fn_columns if matrix is None else matrix.shape[-1 if self.embedding is None else -2]
+        heads = (self.kernel, -1), (self.embedding, -2), (self.product, -1)
+        columns = next((x.shape[axis] for x, axis in heads if x is not None), self.head_fn_columns)
         return (*self.hidden.shape[:-1], columns)
 
     @property
@@ -52,7 +53,7 @@ class LazyLogits:
     def dtype(self) -> jnp.dtype:
         """float32, or float64 if an input is."""
         lora = self.lora and (self.lora.a, self.lora.b)
-        return result_dtype((self.hidden, self.kernel, self.embedding, self.head_fn, self.bias, lora))
+        return result_dtype((self.hidden, self.kernel, self.embedding, self.head_fn, self.product, self.bias, lora))
 
     def materialize(self, vocab_size: int | VocabLayout | None = None) -> Array:
         """The whole array. Given a `vocab_size`, here or in `lazy_logits`, it is in token order without padding."""
@@ -126,7 +127,8 @@ def _trace_head(head_fn: Callable[[Array], Array], hidden: Array) -> tuple[Closu
         sharding = None if mesh.empty else jax.NamedSharding(mesh, jax.P())
         kind = jax.sharding.ManualAxisType(varying=varying) if varying else None
         row = jax.ShapeDtypeStruct((1, hidden.shape[-1]), hidden.dtype, sharding=sharding, manual_axis_type=kind)
-        return close(head_fn, row)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return close(head_fn, row)
 
     closure, result = trace(varying_axes(hidden))
     if (axes := varying_axes((hidden, closure))) != varying_axes(hidden):
@@ -158,6 +160,7 @@ def map_parts(fn: Callable[[Any, bool, int | None], Any], logits: Any) -> Any:
         embedding=apply(logits.embedding, False, 0),
         head_fn=apply(logits.head_fn, False, None),
         bias=apply(logits.bias, False, 0),
+        product=apply(logits.product, True, -1),
         lora=logits.lora and LoRAWeights(*(apply(x, *kind) for x, kind in zip(logits.lora, kinds, strict=True))),
     )
 
@@ -175,7 +178,8 @@ def to_source(logits: Logits, dtype: jnp.dtype, live: Array | None = None) -> So
     """The sweep's view of logits. Rows that are not `live` are kept away from the adapter's gradient."""
     if not isinstance(logits, LazyLogits):
         return Source({"logits": logits}, {}, logits.shape[-1], dtype, {"logits": logits})
-    rows, wide = {"hidden": logits.hidden}, logits.hidden.astype(dtype)
+    rows = {"hidden": logits.hidden} if logits.product is None else {"logits": logits.product}
+    wide = logits.hidden.astype(dtype)
     parts = {"kernel": logits.kernel, "embedding": logits.embedding, "bias": logits.bias}
     columns = {name: x for name, x in parts.items() if x is not None}
     head_fn = None
@@ -186,8 +190,21 @@ def to_source(logits: Logits, dtype: jnp.dtype, live: Array | None = None) -> So
         inputs = wide if logits.lora.inputs is None else logits.lora.inputs.astype(dtype)
         rows["low_rank"] = logits.lora.down(inputs if live is None else jnp.where(live[..., None], inputs, 0))
         columns["up"] = logits.lora.up()
-    targets = {name: x for name, x in (rows | columns).items() if jnp.issubdtype(x.dtype, jnp.floating)}
-    return Source(rows, columns, logits.shape[-1], dtype, targets | {"hidden": wide}, logits.softcap, head_fn)
+    arrays = (rows | columns).items()
+    targets = {k: wide if k == "hidden" else x for k, x in arrays if jnp.issubdtype(x.dtype, jnp.floating)}
+    return Source(rows, columns, logits.shape[-1], dtype, targets, logits.softcap, head_fn)
+
+
+def apply_head_fn(logits: LazyLogits) -> LazyLogits:
+    """The same logits with `head_fn` applied. It runs with the mesh's own axis types, as it was traced."""
+    if logits.head_fn is None:
+        return logits
+    hidden, mesh, (token_axes, _) = logits.hidden, mesh_of(logits), explicit_layout(logits)
+    head = _MappedHead(logits.head_fn.program, len(logits.head_fn.captured))
+    with jax.sharding.use_abstract_mesh(mesh):
+        hidden = jax.reshard(hidden, as_spec(*token_axes, ())) if mesh.explicit_axes else hidden
+        product = head({f"captured{i}": x for i, x in enumerate(logits.head_fn.captured)}, hidden)
+    return dataclasses.replace(logits, head_fn=None, product=product)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,11 +227,6 @@ def _materialize(logits: LazyLogits, vocab_size: int | VocabLayout | None) -> Ar
         z = source.finish(source.raw())
         return z[..., vocab_size.sharded_to_full[:count]] if isinstance(vocab_size, VocabLayout) else z[..., :count]
 
+    logits = apply_head_fn(logits)
     tokens, vocab = explicit_layout(logits)
-    if logits.head_fn is not None:  # It was traced with the mesh's own axis types, and for an unsplit row.
-        mesh = mesh_of(logits)
-        spec = jax.NamedSharding(mesh, as_spec(*tokens, ()))
-        return compute(
-            dataclasses.replace(logits, hidden=jax.reshard(logits.hidden, spec)) if mesh.explicit_axes else logits
-        )
     return automatic(compute, mesh_of(logits), as_spec(*tokens, vocab if vocab_size is None else ()), logits)

@@ -79,7 +79,7 @@ class Problem:
             return params["logits"]
         head = params["matrix"]
         if self.head == "head_fn":
-            head = lambda x: jnp.dot(x, params["matrix"], preferred_element_type=jnp.float32)  # noqa: E731
+            head = lambda x: jnp.dot(x, params["matrix"], preferred_element_type=jnp.float32)
         lora = jlogp.LoRAWeights(params["a"], params["b"], params["scale"], self.adapter_ids) if "a" in params else None
         return jlogp.lazy_logits(
             params["hidden"], bias=params.get("bias"), softcap=self.softcap, lora=lora, **{self.head: head}
@@ -173,5 +173,5 @@ def check(problem, ours, plain, wrt=None, place=lambda params: params, **options
 def check_stats(problem, field=None, **kwargs):
     """`token_stats`, or one of its fields."""
     labels, pick = problem.labels, (lambda stats: stats) if field is None else (lambda stats: getattr(stats, field))
-    ours = lambda logits, **options: pick(jlogp.token_stats(logits, labels, **options))  # noqa: E731
+    ours = lambda logits, **options: pick(jlogp.token_stats(logits, labels, **options))
     return check(problem, ours, lambda z: pick(plain_stats(z, labels)), **kwargs)

@@ -27,7 +27,7 @@ def check_loss(problem, loss, wrt=None, with_stats=False, place=lambda params: p
     old = problem.rng(9).normal(-4, 1, problem.tokens).astype(np.float32)
 
     def ours(p):
-        loss_fn = lambda *args: loss(*args, p["bonus"])  # noqa: E731
+        loss_fn = lambda *args: loss(*args, p["bonus"])
         arguments = problem.logits(p), labels, p["old"], p["advantage"]
         total, stats = jlogp.token_loss(loss_fn, *arguments, **problem.options(p), **options)
         return (total, stats) if with_stats else total

@@ -12,7 +12,7 @@ KEY = jax.random.key(0)
 
 
 def check_top(problem, k, wrt=None, **kwargs):
-    ours = lambda logits, **options: jlogp.top_logprobs(logits, k, **options)[0]  # noqa: E731
+    ours = lambda logits, **options: jlogp.top_logprobs(logits, k, **options)[0]
     return check(problem, ours, lambda z: jax.lax.top_k(jax.nn.log_softmax(z), k)[0], wrt, **kwargs)
 
 

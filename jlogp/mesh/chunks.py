@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp.axes import as_spec, automatic, mesh_of
-from jlogp.logits import LazyLogits, Logits, explicit_layout, map_parts
+from jlogp.logits import LazyLogits, Logits, apply_head_fn, explicit_layout, map_parts
 from jlogp.mesh.shard import Tokens
 from jlogp.shapes import per_token
 
@@ -20,7 +20,7 @@ LOGITS_PER_DEVICE = 2**24
 def map_chunks(
     fn: Callable[[tuple[Logits, ...], Tokens], Any], logits: tuple[Logits, ...], tokens: Tokens, devices: int
 ) -> Any:
-    """`fn` on chunks in which the logits of every `head_fn` are an array."""
+    """`fn` on chunks in which every `head_fn` has been applied."""
     shape, mesh, (token_axes, _) = logits[0].shape[:-1], mesh_of((logits, tokens)), explicit_layout(logits[0])
 
     def place(x: Array) -> Array:
@@ -34,22 +34,23 @@ def map_chunks(
     axis = max(whole, key=shape.__getitem__)
     least = min(math.ceil(math.prod(logits[0].shape) / (LOGITS_PER_DEVICE * devices)), shape[axis])
     count = next(n for n in range(least, shape[axis] + 1) if shape[axis] % n == 0)
+
+    def cut(x: Array) -> Array:
+        """Chunks of every `count`-th token, so that each device has its share however the axis is split."""
+        return jnp.moveaxis(x.reshape(*x.shape[:axis], shape[axis] // count, count, *x.shape[axis + 1 :]), axis + 1, 0)
+
     # Shared arrays are widened out here so that the loop sums their gradients in f32.
-    wide = tuple(map_parts(lambda x, has_tokens, _: x if has_tokens else _widen(x), part) for part in logits)
+    shared = tuple(map_parts(lambda x, has_tokens, _: None if has_tokens else _widen(x), part) for part in logits)
+    chunks = tuple(map_parts(lambda x, has_tokens, _: cut(x) if has_tokens else None, part) for part in logits)
 
     @jax.checkpoint
-    def chunk(i: Array) -> Any:
-        def cut(x: Array) -> Array:
-            """Every `count`-th token, so that each device has its share however the axis is split."""
-            x = x.reshape(*x.shape[:axis], shape[axis] // count, count, *x.shape[axis + 1 :])
-            return lax.dynamic_index_in_dim(x, i, axis + 1, keepdims=False)
-
-        parts = jax.tree.map(lambda x, like: x.astype(like.dtype), wide, logits)
-        parts = tuple(map_parts(lambda x, has_tokens, _: cut(x) if has_tokens else x, part) for part in parts)
-        some = jax.tree.map(cut, tokens)
+    def chunk(inputs: tuple[Any, Tokens]) -> Any:
+        own, some = inputs
+        parts = jax.tree.map(lambda like, x, wide: wide.astype(like.dtype) if x is None else x, logits, own, shared)
         return fn(tuple(_compute(part, some.mask) for part in parts), some)
 
-    results = lax.map(chunk, jnp.arange(count))
+    with jax.sharding.use_abstract_mesh(mesh):
+        results = lax.map(chunk, (chunks, jax.tree.map(cut, tokens)))
     return jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, axis + 1), axis, axis + 2), results)
 
 
@@ -60,9 +61,5 @@ def _widen(x: Array) -> Array:
 def _compute(logits: Logits, live: Any) -> Logits:
     if not isinstance(logits, LazyLogits) or logits.head_fn is None:
         return logits
-
-    def clean(x: Array, has_tokens: bool, _: int | None) -> Array:
-        """An ignored row may hold NaN. Ones replace it, since zeros are a singular point of a norm."""
-        return jnp.where(live[..., None], x, 1) if has_tokens and x.ndim > live.ndim else x
-
-    return dataclasses.replace(map_parts(clean, logits), vocab_size=None).materialize()
+    # An ignored row may hold NaN. Ones replace it, since zeros are a singular point of a norm.
+    return apply_head_fn(dataclasses.replace(logits, hidden=jnp.where(live[..., None], logits.hidden, 1)))

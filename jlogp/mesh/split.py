@@ -33,7 +33,7 @@ def run(task: Task, logits: tuple[Logits, ...], tokens: Tokens, shared: Any = No
     free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
     if not free:
         _check_layout(task, mesh, manual)
-        return run_on_shard(task, manual, *spread(logits, tokens), shared)
+        return _unsplit(task, manual, logits, tokens, shared)
     if any(isinstance(part, LazyLogits) and part.head_fn for part in logits):
         return map_chunks(lambda *chunk: run(task, *chunk, shared), logits, tokens, _size(mesh, free))
     named = tuple(axis for axis in task.vocab_axes if axis in free)
@@ -44,6 +44,8 @@ def run(task: Task, logits: tuple[Logits, ...], tokens: Tokens, shared: Any = No
     if mesh.auto_axes:
         logits = jax.tree.map(_gradient_sharded_alike, logits)
     split = functools.partial(_shard_map, task, manual, vocab, token_axes)
+    if not math.prod(logits[0].shape[:-1]):
+        split = functools.partial(_unsplit, task, manual)
     return automatic(split, mesh, as_spec(*token_axes), logits, tokens, shared)
 
 
@@ -82,6 +84,10 @@ def _size(mesh: AbstractMesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
+def _unsplit(task: Task, manual: Axes, logits: tuple[Logits, ...], tokens: Tokens, shared: Any) -> Any:
+    return run_on_shard(task, manual, *spread(logits, tokens), shared)
+
+
 def _shard_map(
     task: Task,
     manual: Axes,
@@ -108,12 +114,15 @@ def _shard_map(
         return jnp.pad(x, widths) if any(after for _, after in widths) else x
 
     specs = tuple(map_parts(lambda *part: as_spec(*dimensions(*part)), part) for part in logits)
+    local = functools.partial(run_on_shard, task, manual or vocab)
+    checked = not unchecked.is_unchecked(mesh.manual_axes)
     results = jax.shard_map(
-        functools.partial(run_on_shard, task, manual or vocab),
+        # JAX cannot lower the residuals of a checked shard_map inside another, so there we leave none.
+        jax.checkpoint(local) if checked and mesh.manual_axes else local,
         in_specs=(specs, as_spec(*token_axes), P()),
         out_specs=as_spec(*token_axes),
         axis_names=set(mesh.auto_axes),
-        check_vma=not unchecked.is_unchecked(mesh.manual_axes),
+        check_vma=checked,
     )(tuple(map_parts(pad, part) for part in logits), jax.tree.map(lambda x: pad(x, True, None), tokens), shared)
     return jax.tree.map(lambda x: x[tuple(map(slice, shape))], results)
 

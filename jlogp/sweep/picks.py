@@ -4,7 +4,7 @@
 """
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
 def take(z: Array, ids: Array, picked: Array) -> Array:
@@ -15,12 +15,12 @@ def take(z: Array, ids: Array, picked: Array) -> Array:
 
 def ban(z: Array, ids: Array) -> Array:
     if ids.shape[1] == 1:
-        return jnp.where(jnp.arange(z.shape[1])[None] == ids, -jnp.inf, z)
+        return jnp.where(lax.broadcasted_iota(jnp.int32, z.shape, 1) == ids, -jnp.inf, z)
     return z.at[jnp.arange(len(z))[:, None], ids].set(-jnp.inf, mode="drop", wrap_negative_indices=False)
 
 
 def add(dz: Array, ids: Array, d_picked: Array) -> Array:
     """Add the picks' cotangents to a gradient that is zero in their columns."""
     if ids.shape[1] == 1:
-        return jnp.where(jnp.arange(dz.shape[1])[None] == ids, d_picked, dz)
+        return jnp.where(lax.broadcasted_iota(jnp.int32, dz.shape, 1) == ids, d_picked, dz)
     return dz.at[jnp.arange(len(dz))[:, None], ids].add(d_picked, mode="drop", wrap_negative_indices=False)

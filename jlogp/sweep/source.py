@@ -64,9 +64,8 @@ class Source:
 
     def raw(self) -> Array:
         """`hidden @ W + bias + lora`."""
-        if "logits" in self.rows:
-            return self.rows["logits"].astype(self.dtype)
-        terms = [
+        terms = [self.rows["logits"].astype(self.dtype)] if "logits" in self.rows else []
+        terms += [
             self._dot(self.rows[FACTOR[name]], self.columns[name], -1, 1 - VOCAB_AXIS[name])
             for name in FACTOR
             if name in self.columns
@@ -79,22 +78,32 @@ class Source:
 
     def finish(self, raw: Array) -> Array:
         """Soft-cap, divide by the temperature, and ban the padding."""
-        z = raw if self.softcap is None else self.softcap * jnp.tanh(raw / self.softcap)
+        z = raw if self.softcap is None else self.softcap * jnp.tanh(raw * (1 / self.softcap))
         if "temperature" in self.rows:
-            z = z / self.rows["temperature"][:, None]
+            z = z * (1 / self.rows["temperature"])[:, None]
         return jnp.where(self.columns["valid"][None], z, -jnp.inf) if "valid" in self.columns else z
 
     def pull_back(self, raw: Array, dz: Array, used: Array, names: tuple[str, ...]) -> Arrays:
         """The gradients of the arrays in `names`, given that of `finish(raw)`. Only `used` rows take part."""
-        grads = {}
+        others = tuple(name for name in names if name != "temperature")
+        grads = self.pull_back_raw(self.pull_back_finish(raw, dz, used), used, others)
+        if "temperature" in names:
+            grads["temperature"] = -jnp.where(dz == 0, 0, dz * self.finish(raw)).sum(axis=1) / self.rows["temperature"]
+        return grads
+
+    def pull_back_finish(self, raw: Array, dz: Array, used: Array) -> Array:
+        """The gradient of `raw`: exactly 0 for padding and for rows that are not `used`, whatever they hold."""
         if "temperature" in self.rows:
-            dz = dz / self.rows["temperature"][:, None]
-            grads["temperature"] = -jnp.where(dz == 0, 0, dz * self.finish(raw)).sum(axis=1)
+            dz = dz * (1 / self.rows["temperature"])[:, None]
         if self.softcap is not None:
-            capped = jnp.tanh(raw / self.softcap)
+            capped = jnp.tanh(raw * (1 / self.softcap))
             dz = dz * (1 - capped) * (1 + capped)
-        dz = jnp.where(used[:, None] & self.columns.get("valid", jnp.ones(1, bool))[None], dz, 0)
-        grads |= {"logits": dz, "bias": dz.sum(axis=0)}
+        dz = jnp.where(used[:, None], dz, 0)
+        return jnp.where(self.columns["valid"][None], dz, 0) if "valid" in self.columns else dz
+
+    def pull_back_raw(self, dz: Array, used: Array, names: tuple[str, ...]) -> Arrays:
+        """The gradients of the arrays in `names`, given that of `raw()`."""
+        grads = {"logits": dz, "bias": dz.sum(axis=0)}
         for name in filter(self.columns.__contains__, FACTOR):
             x, matrix = self.rows[FACTOR[name]], self.columns[name]
             # bf16 has the range for small probabilities and a fast matmul; f16 lacks the range.
@@ -109,8 +118,8 @@ class Source:
     def _pull_back_head_fn(
         self, head_fn: Callable[[Arrays, Array], Array], dz: Array, used: Array, names: tuple[str, ...]
     ) -> Arrays:
-        # Unused rows repeat a used one: zeros could be a singular point of the function.
-        hidden = jnp.where(used[:, None], self.rows["hidden"], self.rows["hidden"][jnp.argmax(used)][None])
+        # Unused rows may hold NaN. Ones replace it, since zeros are a singular point of a norm.
+        hidden = jnp.where(used[:, None], self.rows["hidden"], 1)
         captured = {name: self.columns[name] for name in names if name in self.columns and name not in VOCAB_AXIS}
         _, vjp = jax.vjp(lambda some, x: head_fn(self.columns | some, x).astype(self.dtype), captured, hidden)
         grads, d_hidden = vjp(dz)

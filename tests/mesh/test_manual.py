@@ -1,0 +1,156 @@
+"""Inside the caller's shard_map or pmap, where the arrays are one device's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jlogp
+from tests.oracle import Problem, assert_matches, expected, plain_stats, value_and_grads
+
+SPECS = {
+    "hidden": P("dp"),
+    "matrix": P(None, "tp"),
+    "bias": P("tp"),
+    "b": P(None, "tp"),
+    "logits": P("dp", None, "tp"),
+    "temperature": P("dp"),
+}
+
+
+def mesh(dp=2, tp=4):
+    return jax.make_mesh((dp, tp), ("dp", "tp"), axis_types=(AxisType.Auto,) * 2)
+
+
+def problem_with(head):
+    return Problem(head, (2, 9), 8, 40, bias=True, temperature=1, masked=True, vocab_size=29, lora=0)
+
+
+def local_stats(problem, params, labels, mask):
+    return jlogp.token_stats(
+        problem.logits(params), labels, **problem.options(params) | {"mask": mask}, vocab_axis="tp"
+    )
+
+
+def wanted(problem, wrt=None):
+    return expected(lambda p: plain_stats(problem.full(p), problem.labels), problem.params(False), problem.mask, wrt)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(
+    ("head", "wrt"), [("kernel", None), ("kernel", ["hidden"]), ("array", None), ("head_fn", None)]
+)
+def test_grad_outside_shard_map(head, wrt, check_vma, set_tiles):
+    set_tiles(columns=4)
+    problem = problem_with(head)
+    params = problem.params()
+    specs = {name: SPECS.get(name, P()) for name in params}, P("dp"), P("dp")
+    run = jax.shard_map(
+        lambda *args: local_stats(problem, *args), mesh=mesh(), in_specs=specs, out_specs=P("dp"), check_vma=check_vma
+    )
+    actual = jax.jit(lambda p: value_and_grads(lambda p: run(p, problem.labels, problem.mask), p, wrt))(params)
+    assert_matches(actual, wanted(problem, wrt), params)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(("head", "wrap"), [("kernel", lambda f: f), ("kernel", jax.jit), ("array", jax.checkpoint)])
+def test_grad_inside_shard_map(head, wrap, check_vma):
+    problem = problem_with(head)
+    params = problem.params()
+    specs = {name: SPECS.get(name, P()) for name in params}
+    specs = {name: P(*(axis if axis == "tp" else None for axis in spec)) for name, spec in specs.items()}
+    stats = wrap(lambda p: local_stats(problem, p, problem.labels, problem.mask))
+    run = jax.shard_map(
+        lambda p: value_and_grads(stats, p),
+        mesh=mesh(1),
+        in_specs=(specs,),
+        out_specs=(P(), specs),
+        check_vma=check_vma,
+    )
+    assert_matches(jax.jit(run)(params), wanted(problem), params)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("inside", [True, False])
+def test_shard_map_over_the_vocabulary_axis_alone(inside, check_vma):
+    """The other axis is still Auto, so jlogp splits the tokens over it."""
+    problem = Problem("kernel", (2, 9), 8, 40)
+    specs, stats = {"hidden": P(), "matrix": P(None, "tp")}, lambda p: local_stats(problem, p, problem.labels, None)
+    over_tp = lambda fn, out: jax.shard_map(
+        fn, in_specs=(specs,), out_specs=out, axis_names={"tp"}, check_vma=check_vma
+    )
+    with jax.set_mesh(mesh()):
+        run = (
+            over_tp(lambda p: value_and_grads(stats, p), (P(), specs))
+            if inside
+            else lambda p: value_and_grads(over_tp(stats, P()), p)
+        )
+        actual = jax.jit(run)(problem.params())
+    assert_matches(actual, wanted(problem), problem.params())
+
+
+def test_vocabulary_parallel_pmap():
+    grad = jax.pmap(jax.grad(lambda z: jlogp.token_logprobs(z, 0, vocab_axis="tp")), "tp")
+    np.testing.assert_allclose(np.ravel(grad(np.zeros((2, 2)))), [0.75, -0.25, -0.25, -0.25], rtol=1e-6)
+    outside = jax.grad(lambda z: jax.pmap(lambda z: jlogp.token_logprobs(z, 0, vocab_axis="tp"), "tp")(z).mean())
+    np.testing.assert_allclose(np.ravel(outside(np.zeros((2, 2)))), [0.75, -0.25, -0.25, -0.25], rtol=1e-6)
+
+
+def test_vocabulary_parallel_pmap_with_a_head():
+    problem = Problem("embedding", columns=40)
+    params = problem.params()
+    step = lambda h, w: value_and_grads(
+        lambda p: local_stats(problem, p, problem.labels, None), {"hidden": h, "matrix": w}
+    )
+    stats, grads = jax.device_get(
+        jax.pmap(step, "tp", in_axes=(None, 0))(params["hidden"], params["matrix"].reshape(4, 10, 8))
+    )
+    grads = {"hidden": grads["hidden"][3], "matrix": grads["matrix"].reshape(40, 8)}
+    assert_matches((jax.tree.map(lambda x: x[3], stats), grads), wanted(problem), params)
+
+
+def test_head_fn_with_grad_inside_pmap_names_the_fix():
+    def loss(w):
+        return jlogp.token_logprobs(jlogp.lazy_logits(jnp.ones(3), head_fn=lambda x: x @ w), 0, vocab_axis="tp")
+
+    with pytest.raises(ValueError, match="check_vma=True"):
+        jax.pmap(jax.grad(loss), "tp")(np.zeros((2, 3, 2)))
+
+
+@pytest.mark.parametrize("mapper", ["pmap", "shard_map"])
+@pytest.mark.parametrize("head", ["kernel", "head_fn"])
+def test_data_parallel_with_uneven_work(mapper, head, set_tiles):
+    """One device has no live token, and the loops' lengths differ."""
+    set_tiles()
+    problem = Problem(head, (4, 12))
+    params, mask = problem.params(), np.arange(12) < np.array([[0], [3], [12], [7]])
+
+    def total(matrix, hidden, labels, mask):
+        return jlogp.token_loss(
+            lambda s: s.logprobs, problem.logits({"hidden": hidden, "matrix": matrix}), labels, mask=mask
+        )[0]
+
+    arguments = params["matrix"], np.where(mask[..., None], params["hidden"], np.nan), problem.labels, mask
+    if mapper == "pmap":
+        actual = np.sum(jax.device_get(jax.pmap(jax.grad(total), in_axes=(None, 0, 0, 0))(*arguments)), 0)
+    else:
+        actual = jax.jit(
+            jax.shard_map(jax.grad(total), mesh=mesh(4, 1), in_specs=(P(), *[P("dp")] * 3), out_specs=P())
+        )(*arguments)
+    plain = jax.grad(lambda w: (plain_stats(params["hidden"] @ w, problem.labels).logprobs * mask).sum())
+    np.testing.assert_allclose(actual, plain(params["matrix"]), atol=1e-5)
+
+
+def test_replicated_logits_are_not_shards():
+    run = jax.shard_map(lambda z: jlogp.token_logprobs(z, 0, vocab_axis="tp"), mesh=mesh(), in_specs=P(), out_specs=P())
+    np.testing.assert_allclose(jax.jit(run)(np.zeros(4)), -np.log(4), rtol=1e-6)
+
+
+def test_vmap_around_a_mesh():
+    z = np.random.default_rng(0).normal(size=(3, 4, 8)).astype(np.float32)
+    labels = np.arange(12).reshape(3, 4) % 8
+    sharded = jax.device_put(z, jax.NamedSharding(mesh(), P(None, "dp", "tp")))
+    actual = jax.vmap(jax.grad(lambda z, y: jlogp.token_logprobs(z, y, vocab_axis="tp").sum()))(sharded, labels)
+    np.testing.assert_allclose(actual, jax.nn.one_hot(labels, 8) - jax.nn.softmax(z), atol=1e-6)
