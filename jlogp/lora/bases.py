@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jlogp.logits import LazyLogits
 from jlogp.lora.factors import KERNEL, TIED_TABLE, WeightAxes
-from jlogp.lora.functional import embed, head_logits
+from jlogp.lora.functional import head_logits
 from jlogp.lora.projection import Projection
 from jlogp.lora.vocabulary import Vocabulary
 
@@ -24,7 +24,7 @@ class MergedEmbed(nnx.Embed):
     output_embedding: nnx.Variable | None
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        return embed(self, self.embedding[...], inputs, self.vocabulary, out_sharding)
+        return embed(self, self.vocabulary, inputs, out_sharding)
 
     def attend(self, query: Array, out_sharding: Any = None) -> Array:
         table = self.embedding if self.output_embedding is None else self.output_embedding
@@ -101,6 +101,11 @@ def axes_of(layer: nnx.Module, *, as_head: bool = False) -> WeightAxes:
     table = TIED_TABLE if as_head else KERNEL
     axes = table if isinstance(layer, nnx.Embed) else projection_of(layer).axes
     return dataclasses.replace(axes, scanned=weight_of(layer).ndim - len(axes.inputs) - len(axes.outputs))
+
+
+def embed(layer: nnx.Embed, vocabulary: Vocabulary, tokens: Array, out_sharding: Any) -> Array:
+    rows = vocabulary.lookup(layer.embedding[...], tokens, out_sharding=out_sharding)
+    return layer.promote_dtype((rows,), dtype=layer.dtype, inexact=False)[0]
 
 
 def head_weights(layer: Head) -> dict[str, Any]:

@@ -59,12 +59,6 @@ def add_to_projection(
     return y + sharded_like(y, update)(x, adapters)
 
 
-def embed(layer: Any, table: Array, tokens: Array, vocabulary: Vocabulary, out_sharding: Any = None) -> Array:
-    """What the NNX or Linen `Embed` `layer` gives, from a table that may be padded and split."""
-    rows = vocabulary.lookup(table, tokens, out_sharding=out_sharding)
-    return layer.promote_dtype((rows,), dtype=layer.dtype, inexact=False)[0]
-
-
 def add_to_embedding(
     y: Array, tokens: Array, adapters: Adapters, vocabulary: Vocabulary, dropout: Callable[[Array], Array] | None
 ) -> Array:

@@ -167,7 +167,7 @@ class LoRAEmbed(LoRALayer):
         super().__init__(base, bases.axes_of(base), rank, **options)
 
     def __call__(self, inputs: Array, out_sharding: Any = None, *, adapter_ids: ArrayLike | None = None) -> Array:
-        y = functional.embed(self.base, self.base.embedding[...], inputs, self.vocabulary, out_sharding)
+        y = bases.embed(self.base, self.vocabulary, inputs, out_sharding)
         return functional.add_to_embedding(y, inputs, self._adapters(adapter_ids), self.vocabulary, self.dropout)
 
 

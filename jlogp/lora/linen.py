@@ -88,7 +88,8 @@ class LoRAEmbed(_LoRALayer):
     def __call__(self, inputs: Array, *, adapter_ids: ArrayLike | None = None, deterministic: bool = False) -> Array:
         self._check_base(nn.Embed)
         vocabulary = Vocabulary(self.vocab_size, self.vocab_axis)
-        y = functional.embed(self.base, self.base.embedding, inputs, vocabulary)
+        rows = vocabulary.lookup(self.base.embedding, inputs)
+        (y,) = self.base.promote_dtype(rows, dtype=self.base.dtype, inexact=False)
         adapters = self._adapters("embedding", KERNEL, adapter_ids)
         return functional.add_to_embedding(y, inputs, adapters, vocabulary, self._dropout(deterministic))
 

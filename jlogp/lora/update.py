@@ -43,15 +43,24 @@ def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.Precision
     if x.size == 0:
         return jnp.zeros(shape, x.dtype)
     tokens_per_id = math.prod(x.shape[ids.ndim : -1])
+    # For the gradient's sake the common cases mask the weights: masking the result would copy its cotangent.
+    if ids.ndim == 0:
+        return _product(x, _choose(stack, ids), precision)
+    if count > 1 and (tokens_per_id >= rank or 4 * ids.size <= count):  # a copy of the weights for each id is cheap
+        blocks = x.reshape(ids.size, tokens_per_id, -1)
+        return _products(blocks, _choose(stack, ids.ravel()), precision).reshape(shape)
     if count == 1:
         update = _product(x, jax.tree.map(lambda array: array[0], stack), precision)
-    elif tokens_per_id >= rank or 4 * ids.size <= count:  # a copy of the weights for each id is cheap
-        update = _products(x.reshape(ids.size, tokens_per_id, -1), _take(stack, ids.ravel()), precision)
     else:
         update = _regrouped(x.reshape(-1, x.shape[-1]), stack, jnp.repeat(ids.ravel(), tokens_per_id), precision)
-    padded = lax.expand_dims(ids, range(ids.ndim, x.ndim))
-    absent = jnp.where(padded < 0, 0, jnp.nan).astype(x.dtype)
-    return jnp.where((padded >= 0) & (padded < count), update.reshape(shape), absent)
+    ids = lax.expand_dims(ids, range(ids.ndim, x.ndim))
+    return jnp.where((ids >= 0) & (ids < count), update.reshape(shape), jnp.where(ids < 0, 0, jnp.nan).astype(x.dtype))
+
+
+def _choose(stack: Stack, ids: Array) -> Stack:
+    """The adapter of each id: zeros for a negative one, and a NaN scale for one past the stack."""
+    chosen = _take(stack, ids)
+    return chosen._replace(scale=jnp.where(ids < len(stack.b), chosen.scale, jnp.nan))
 
 
 def _product(x: Array, adapter: Stack, precision: lax.PrecisionLike) -> Array:

@@ -1,0 +1,210 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from lora_helpers import Holder, assert_close, call, embed, f64, linear, log_softmax, normal, numpy_init, trained
+
+import jlogp
+from jlogp.lora import LoRADense, LoRAEmbed, LoRAHead, merge_lora, with_adapters
+
+INITS = {"kernel_init": numpy_init, "rngs": nnx.Rngs(0)}
+ADAPTERS = nnx.DiffState(0, nnx.LoRAParam)
+TOKENS = np.array([[0, 5, 2], [3, 3, 1]])
+
+
+class GemmaEinsum(nnx.Module):
+    def __init__(self, einsum_str, shape):
+        self.einsum_str, self.w = einsum_str, nnx.Param(jnp.asarray(normal(0, *shape)))
+
+    def __call__(self, x):
+        return jnp.einsum(self.einsum_str, x, self.w[...])
+
+
+PROJECTIONS = {  # base, input shape, and the update from x, a and b
+    "linear": (lambda: linear(4, 6), (2, 3, 4), "btd,dr,rf->btf"),
+    "to heads": (lambda: nnx.LinearGeneral(4, (2, 3), **INITS), (2, 3, 4), "btd,dr,rnh->btnh"),
+    "from heads": (lambda: nnx.LinearGeneral((5, 3), 4, axis=(-1, 1), **INITS), (2, 5, 7, 3), "bnth,nhr,rd->btd"),
+    "einsum": (lambda: nnx.Einsum("...d,ndh->...nh", (2, 4, 3), (2, 3), **INITS), (2, 3, 4), "btd,dr,rnh->btnh"),
+    "gemma kv": (lambda: GemmaEinsum("BSD,CKDH->CBSKH", (2, 5, 4, 3)), (2, 3, 4), "bsd,dr,rckh->cbskh"),
+}
+
+
+@pytest.mark.parametrize("name", PROJECTIONS)
+def test_dense_starts_as_its_base_adds_the_update_and_merges(name):
+    make, shape, equation = PROJECTIONS[name]
+    base, x = make(), normal(1, *shape)
+    model, plain = Holder(layer=LoRADense(base, 2, alpha=3)), call(base, x)
+    np.testing.assert_array_equal(call(model.layer, x), plain)
+    layer = trained(model).layer
+    expected = plain + 1.5 * np.einsum(equation, *f64(x, layer.lora_a, layer.lora_b))
+    assert_close(call(layer, x), expected)
+    np.testing.assert_array_equal(call(with_adapters(layer, -1), x), plain)
+    merge_lora(model)
+    assert type(model.layer) is type(base)
+    assert_close(call(model.layer, x), expected)
+    np.testing.assert_array_equal(call(base, x), plain)
+
+
+def test_dense_passes_on_call_arguments_attributes_and_dtype():
+    layer = trained(LoRADense(nnx.Einsum("btd,df->btf", (4, 6), dtype=jnp.bfloat16, **INITS), 2))
+    x = normal(1, 2, 3, 4)
+    y = call(layer, x)
+    assert y.dtype == jnp.bfloat16 and layer.kernel_shape == (4, 6)
+    other = jax.jit(lambda m: (m(x, "btd,df->ftb"), m(x, einsum_str="btd,df->ftb", out_sharding=None)))(layer)
+    assert_close(f64(*other), 2 * f64(y.T), 2e-2)
+    with pytest.raises(ValueError, match="contracts other kernel axes"):
+        jax.eval_shape(lambda: layer(normal(1, 2, 6), "bf,df->bd"))
+    with pytest.raises(AttributeError, match="would skip the adapter"):
+        _ = layer.kernel
+
+
+def test_rank_stabilised_scale_is_8_not_2():
+    layer, x = trained(LoRADense(linear(4, 6), 16, alpha=32, use_rslora=True)), normal(1, 3, 4)
+    a, b, kernel, bias = f64(layer.lora_a, layer.lora_b, layer.base.kernel, layer.base.bias)
+    assert_close(call(layer, x), x @ kernel + bias + 8 * x @ a @ b)
+
+
+def test_training_moves_only_the_chosen_adapters_within_their_ranks():
+    layer, x, ids = LoRADense(linear(4, 6), [1, 3, 2], alpha=[2, 3, 4]), normal(1, 2, 3, 4), np.array([0, 2])
+    optimizer, before = nnx.Optimizer(layer, optax.adam(0.05), wrt=nnx.LoRAParam), nnx.clone(layer)
+
+    @nnx.jit
+    def step(layer, optimizer):
+        loss, grads = nnx.value_and_grad(lambda m: jnp.mean(with_adapters(m, ids)(x) ** 2), argnums=ADAPTERS)(layer)
+        optimizer.update(layer, grads)
+        return loss
+
+    losses = [step(layer, optimizer) for _ in range(30)]
+    assert losses[-1] < 0.6 * losses[0]
+    a, b, old_a = f64(layer.lora_a, layer.lora_b, before.lora_a)
+    assert [np.count_nonzero(x.any(0)) for x in a] == [1, 3, 2] and [np.count_nonzero(x.any(1)) for x in b] == [1, 0, 2]
+    np.testing.assert_array_equal(a[1], old_a[1])
+    np.testing.assert_array_equal(layer.base.kernel[...], before.base.kernel[...])
+
+
+def test_switching_adapters_does_not_recompile():
+    traces, x = [], normal(1, 2, 3, 4)
+    run = nnx.jit(lambda model: traces.append(1) or model(x))
+    single = trained(nnx.Sequential(LoRADense(linear(4, 6), 2)))
+    on, off = run(single), run(with_adapters(single, -1))
+    assert len(traces) == 1 and not np.allclose(on, off)
+    np.testing.assert_array_equal(run(single), on)
+    stack = trained(nnx.Sequential(LoRADense(linear(4, 6), 2, num_adapters=3)))
+    first, second = run(with_adapters(stack, [2, -1])), run(nnx.view(stack, adapter_ids=np.array([2, 0])))
+    assert len(traces) == 2 and not np.allclose(first[1], second[1])
+    assert_close([first[0], first[1]], [second[0], off[1]])
+
+
+@pytest.mark.parametrize("kind", [LoRADense, LoRAHead, LoRAEmbed])
+def test_dropout_touches_only_the_adapter_and_stops_in_eval(kind):
+    """With the identity as `a @ b`, the update is what dropout left of the input."""
+    layer = kind(embed(4, 4) if kind is LoRAEmbed else linear(4, 4), 4, dropout=0.25, rngs=nnx.Rngs(0))
+    layer.lora_a[...] = layer.lora_b[...] = jnp.eye(4)
+    x = np.zeros(400, int) if kind is LoRAEmbed else np.ones((400, 4), np.float32)
+
+    @nnx.jit
+    def update(layer):
+        y = layer(x)
+        return ((y.materialize() if kind is LoRAHead else y) - layer.base(x))[:, 0]
+
+    first, second = np.asarray(update(layer)), np.asarray(update(layer))
+    assert_close(np.unique(first.round(4)), np.array([0, 4 / 3]), 1e-3)
+    assert 0.9 < first.mean() < 1.1 and not np.array_equal(first, second)
+    layer.eval()
+    assert_close(update(layer), np.ones(400))
+
+
+def test_embed_starts_as_its_base_and_follows_each_tokens_adapter():
+    base, ids = embed(6, 4), np.array([[0, 1, -1], [1, 1, 0]])
+    layer = LoRAEmbed(base, [2, 3], alpha=6)
+    np.testing.assert_array_equal(call(layer, TOKENS - 2, adapter_ids=ids), call(base, TOKENS - 2))
+    table, a, b = f64(base.embedding, trained(layer).lora_a, layer.lora_b)
+    tables = np.stack([table + 3 * a[0] @ b[0], table + 2 * a[1] @ b[1], table])
+    assert_close(call(layer, TOKENS, adapter_ids=ids), tables[ids, TOKENS])
+
+
+def test_token_past_the_vocabulary_never_reads_the_next_adapter():
+    layer, tokens = trained(LoRAEmbed(embed(6, 4), [2, 2])), np.array([6, 5])
+    rows = call(layer, tokens, adapter_ids=0)
+    assert np.isnan(rows[0]).all() and np.isfinite(rows[1]).all()
+    with pytest.raises(ValueError, match="Token id 6 is outside the vocabulary of 6"):
+        layer(tokens, adapter_ids=0)
+
+
+def test_narrow_token_type():
+    layer = trained(LoRAEmbed(embed(300, 4), 2))
+    np.testing.assert_array_equal(call(layer, np.array([200], np.uint8)), call(layer, np.array([200])))
+
+
+def test_fused_loss_keeps_the_heads_adapter():
+    head = LoRAHead(nnx.Linear(1, 2, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0)), 1)
+    head.lora_a[...], head.lora_b[...] = jnp.ones((1, 1)), jnp.array([[0.0, 1.0]])
+    logprob = nnx.value_and_grad(lambda m: jlogp.token_logprobs(m(jnp.ones(1)), 1), argnums=ADAPTERS)
+    value, grads = nnx.jit(logprob)(head)
+    assert_close([value, grads["lora_b"][...]], [-0.3133, np.array([[-0.2689, 0.2689]])], 1e-4)
+
+
+@pytest.mark.parametrize(("tied", "ids"), [(False, [[0, 2, -1], [2, 2, 0]]), (True, [2, -1])])
+def test_head_matches_the_plain_formula_in_value_and_gradient(tied, ids):
+    base, ids = embed(8, 4) if tied else linear(4, 8), np.array(ids)
+    head, hidden = trained(LoRAHead(base, [2, 1, 3], alpha=6, softcap=2.0, vocab_size=6)), normal(1, 2, 3, 4)
+    each = np.broadcast_to(ids.reshape(2, -1), TOKENS.shape)
+
+    def plain(head, hidden):
+        update = jnp.einsum("btd,btdr,btrv->btv", hidden, head.lora_a[...][each], head.lora_b[...][each])
+        z = (head.base.attend if tied else head.base)(hidden) + np.array([3, 6, 2, 0])[each][..., None] * update
+        return jnp.take_along_axis(jax.nn.log_softmax(2 * jnp.tanh(z[..., :6] / 2)), TOKENS[..., None], -1).sum()
+
+    def fused(head, hidden):
+        return jlogp.token_logprobs(head(hidden, adapter_ids=ids), TOKENS).sum()
+
+    actual, expected = (nnx.jit(nnx.value_and_grad(f, argnums=(ADAPTERS, 1)))(head, hidden) for f in (fused, plain))
+    assert_close(actual, expected)
+    assert not any(np.asarray(grad)[1].any() for grad in jax.tree.leaves(actual[1][0]))
+
+
+def test_head_with_a_traced_id_past_the_stack_gives_nan():
+    head = LoRAHead(linear(4, 8), 2, num_adapters=3)
+    z = jax.jit(lambda ids: head(normal(1, 2, 4), adapter_ids=ids).materialize())(np.array([3, 2]))
+    assert np.isnan(z[0]).all() and np.isfinite(z[1]).all()
+
+
+def test_head_rounds_its_inputs_as_its_base_does():
+    base, hidden = linear(4, 8, dtype=jnp.bfloat16), normal(1, 3, 4)
+    x, kernel, bias = f64(*(np.asarray(x[...]).astype(jnp.bfloat16) for x in (hidden, base.kernel, base.bias)))
+    actual = jax.jit(lambda m: jax.nn.log_softmax(m(hidden).materialize()))(LoRAHead(base, 2))
+    assert_close(actual, log_softmax(x @ kernel + bias))
+
+
+class ScaledEmbed(nnx.Embed):
+    def __call__(self, tokens):
+        return 2 * super().__call__(tokens)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: LoRADense(linear(4, 6), 0), "positive integer"),
+        (lambda: LoRADense(linear(4, 6), 2.5), "positive integer"),
+        (lambda: LoRADense(linear(4, 6), []), "positive integer"),
+        (lambda: LoRADense(linear(4, 6), 2, alpha=np.nan), "finite"),
+        (lambda: LoRADense(linear(4, 6), [2, 2], alpha=[1, 2, 3]), "must agree"),
+        (lambda: LoRADense(linear(4, 6), 2, num_adapters=0), "must agree"),
+        (lambda: LoRADense(linear(4, 6), 2, dropout=1.0), "below 1"),
+        (lambda: LoRADense(embed(6, 4), 2), "not Embed"),
+        (lambda: LoRADense(GemmaEinsum("ecd,edf->ecf", (2, 4, 3)), 2), "batch axes"),
+        (lambda: LoRAEmbed(ScaledEmbed(6, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0)), 2), "own __call__"),
+        (lambda: LoRAEmbed(embed(6, 4), 2, vocab_size=7), "vocab_size is 7"),
+        (lambda: LoRAEmbed(embed(6, 4), 2, vocab_axis="tp")(TOKENS), "vocab_axis is 'tp'"),
+        (lambda: LoRADense(linear(4, 6), [2, 2])(np.ones((3, 4))), "none is chosen"),
+        (lambda: LoRADense(linear(4, 6), [2, 2])(np.ones((3, 4)), adapter_ids=2), "numbered 0 to 1"),
+        (lambda: LoRADense(linear(4, 6), [2, 2])(np.ones((3, 4)), adapter_ids=[0, 1]), r"shape \(2,\)"),
+        (lambda: with_adapters(LoRADense(linear(4, 6), 2), False), "must be integers"),
+        (lambda: with_adapters(linear(4, 6), -1), "no adapters"),
+    ],
+)
+def test_bad_arguments_are_refused(build, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        build()

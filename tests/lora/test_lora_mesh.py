@@ -1,0 +1,141 @@
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from lora_helpers import assert_close, call, embed, f64, linear, normal, numpy_init, trained
+
+import jlogp
+from jlogp.lora import LoRADense, LoRAEmbed, LoRAHead, apply_lora, load_peft, merge_lora, save_peft, with_adapters
+
+LAYOUT = jlogp.VocabLayout(250, 3, num_shards=2)
+TOKENS = np.array([[0, 249, 250, 252], [128, 127, 251, 5]])
+IDS = np.array([[0, 1, -1, 1], [1, 1, 0, 0]])
+ADAPTERS = nnx.DiffState(0, nnx.LoRAParam)
+
+
+def make_mesh(kind):
+    return jax.make_mesh((2, 2), ("fsdp", "tp"), (kind, kind))
+
+
+class Model(nnx.Module):
+    """Sharded as in Tunix: the table by `(tp, fsdp)`, and tied to the head."""
+
+    def __init__(self, kind=None):
+        def sharded(*spec):
+            return {"out_sharding": spec} if kind else {}
+
+        self.axis, self.rows = "tp" if kind == AxisType.Auto else None, P("fsdp") if kind == AxisType.Explicit else None
+        table = embed(LAYOUT.padded_size, 8, embedding_metadata=sharded("tp", "fsdp"))
+        self.embed = LoRAEmbed(table, [2, 3], vocab_size=LAYOUT, vocab_axis=self.axis)
+        options = {"kernel_init": numpy_init, "use_bias": False, "rngs": nnx.Rngs(0)}
+        self.up = nnx.LinearGeneral(8, (2, 3), kernel_metadata=sharded("fsdp", "tp", None), **options)
+        self.down = nnx.Einsum(
+            "btnh,nhd->btd", (2, 3, 8), kernel_init=numpy_init, kernel_metadata=sharded("tp"), rngs=nnx.Rngs(1)
+        )
+        self.lm_head = LoRAHead(self.embed, [2, 3])
+        apply_lora(self, rank=[2, 3])
+
+    def __call__(self, tokens):
+        hidden = self.down(self.up(self.embed(tokens)), out_sharding=self.rows)
+        return jlogp.token_logprobs(self.lm_head(hidden), tokens, vocab_axis=self.axis)
+
+
+@nnx.jit
+def value_and_grad(model, tokens, ids):
+    return nnx.value_and_grad(lambda m: with_adapters(m, ids)(tokens).sum(), argnums=ADAPTERS)(model)
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    model = trained(Model())
+    return jax.tree.leaves(value_and_grad(model, TOKENS, IDS)), call(with_adapters(model, 1), TOKENS)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_sharded_model_trains_loads_and_merges_as_on_one_device(kind, on_one_device, tmp_path):
+    with jax.set_mesh(make_mesh(kind)):
+        model, (tokens, ids) = trained(Model(kind)), jax.device_put((TOKENS, IDS), P("fsdp"))
+        assert_close(jax.tree.leaves(value_and_grad(model, tokens, ids)), on_one_device[0], 1e-4)
+        save_peft(model, tmp_path, slot=1)
+        load_peft(model, tmp_path, slot=0)
+        for factor, spec in [
+            (model.embed.lora_a, (None, "tp", None)),
+            (model.embed.lora_b, (None, None, "fsdp")),
+            (model.up.lora_b, (None, None, "tp", None)),
+            (model.down.lora_a, (None, "tp", None, None)),
+            (model.lm_head.lora_b, (None, None, "tp")),
+        ]:
+            assert factor.out_sharding == spec and factor[...].sharding.spec == P(*spec)
+        merge_lora(model, slot=0)
+        assert model.lm_head.kernel[...].sharding.spec == P("fsdp", "tp")
+        assert_close(call(model, tokens), on_one_device[1], 1e-4)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_no_device_gathers_the_table(kind):
+    with jax.set_mesh(make_mesh(kind)):
+        base = embed(4096, 8, param_dtype=jnp.bfloat16, embedding_metadata={"out_sharding": ("tp", "fsdp")})
+        layer = LoRAEmbed(base, 2, vocab_axis="tp" if kind == AxisType.Auto else None)
+        program = call.lower(layer, jax.device_put(TOKENS, P("fsdp"))).compile().as_text()
+    sent = re.findall(r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)\S*\(", program)
+    sizes = [math.prod(map(int, shape.split(","))) for line in sent for shape in re.findall(r"\[([\d,]+)\]", line)]
+    assert sizes and max(sizes) <= TOKENS.size * 8
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("grad_inside", [True, False])
+def test_embed_inside_the_users_shard_map(check_vma, grad_inside):
+    layer = trained(LoRAEmbed(embed(LAYOUT.padded_size, 4), 2, vocab_size=LAYOUT, vocab_axis="tp"))
+    graphdef, params, rest = nnx.split(layer, nnx.Param, ...)
+    specs = jax.tree.map(lambda x: P("tp") if len(x) == LAYOUT.padded_size else P(), params)
+    weights = normal(1, *TOKENS.shape, 4)
+
+    def loss(params):
+        return (nnx.merge(graphdef, params, rest)(TOKENS) * weights).sum()
+
+    options = {"mesh": jax.make_mesh((2,), ("tp",), (AxisType.Auto,)), "in_specs": (specs,), "check_vma": check_vma}
+    if grad_inside:
+        run = jax.shard_map(jax.value_and_grad(loss), out_specs=(P(), specs), **options)
+    else:
+        run = jax.value_and_grad(jax.shard_map(loss, out_specs=P(), **options))
+    value, grads = jax.jit(run)(params)
+    (table, a, b), rows = f64(layer.base.embedding, layer.lora_a, layer.lora_b), LAYOUT.sharded_to_full[TOKENS]
+    assert_close(value, ((table + a @ b)[rows] * weights).sum())
+    assert_close(np.asarray(grads["lora_a"][...])[rows], weights @ b.T)
+    assert_close(grads["lora_b"][...], np.einsum("btr,btd->rd", a[rows], weights))
+
+
+def test_regrouped_tokens_on_explicit_axes():
+    x, ids = normal(1, 2, 16, 8), np.arange(32).reshape(2, 16) % 5 - 1
+    expected = call(trained(LoRADense(linear(8, 6), 2, num_adapters=4)), x, adapter_ids=ids)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        layer = trained(LoRADense(linear(8, 6, kernel_metadata={"out_sharding": (None, "tp")}), 2, num_adapters=4))
+        y = call(layer, jax.device_put(x, P("fsdp")), adapter_ids=jax.device_put(ids, P("fsdp")))
+    assert y.sharding.spec == P("fsdp", None, "tp")
+    assert_close(y, expected)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_adapters_made_under_jit_take_logical_names(kind):
+    metadata = {"out_sharding": ("in", "out"), "sharding_rules": (("in", "fsdp"), ("out", "tp"))}
+    with jax.set_mesh(make_mesh(kind)):
+        layer = jax.jit(lambda: LoRADense(nnx.Linear(8, 6, kernel_metadata=metadata, rngs=nnx.Rngs(0)), 2))()
+    assert layer.lora_b.out_sharding == (None, "out")
+    assert layer.lora_a[...].sharding.shard_shape((8, 2)) == (4, 2)
+    assert layer.lora_b[...].sharding.shard_shape((2, 6)) == (2, 3)
+
+
+def test_a_weight_placed_without_annotations_or_a_mesh_context():
+    base, mesh = embed(256, 8), make_mesh(AxisType.Auto)
+    expected = np.asarray(base.embedding[...])[TOKENS]
+    base.embedding.set_value(jax.device_put(base.embedding[...], jax.NamedSharding(mesh, P("tp"))))
+    layer = LoRAEmbed(base, 2, vocab_axis="tp")
+    assert layer.lora_a[...].sharding.spec == P("tp", None)
+    np.testing.assert_array_equal(call(layer, TOKENS), expected)
+    np.testing.assert_array_equal(layer(TOKENS), expected)

@@ -1,0 +1,286 @@
+"""Against files and log-probs that PEFT wrote: see make_fixtures.py."""
+
+import functools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from lora_helpers import Holder, assert_close, embed, f64, linear, normal, numpy_init, snapshot, trained
+from safetensors.numpy import load_file, save_file
+
+import jlogp
+from examples import llama
+from jlogp.lora import LoRAEmbed, LoRAHead, apply_lora, load_peft, merge_lora, save_peft, with_adapters
+
+FIXTURES = Path(__file__).parent / "fixtures"
+CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+EXPECTED = load_file(FIXTURES / "expected.safetensors")
+TOKENS = EXPECTED["tokens"]
+Q_PROJ = f"{PREFIX}model.layers.1.self_attn.q_proj"
+ADAPTERS = dict.fromkeys(
+    [
+        "everything",
+        "patterns",
+        "bfloat16",
+        "tied_adapters",
+        "trained_table",
+        "copied_head",
+        "copied_table",
+        "copied_tied",
+    ],
+    "tied",
+) | {"biases": "untied", "conv1d": "gpt2"}
+
+
+class GPT2(nnx.Module):
+    """One block with one head. Its output head is `attend`, as in most Flax models."""
+
+    def __init__(self):
+        norm = functools.partial(nnx.LayerNorm, 8, epsilon=1e-5, rngs=nnx.Rngs(0))
+        attn, mlp = Holder(c_attn=linear(8, 24), c_proj=linear(8, 8)), Holder(c_fc=linear(8, 12), c_proj=linear(12, 8))
+        block = Holder(ln_1=norm(), attn=attn, ln_2=norm(), mlp=mlp)
+        self.transformer = Holder(wte=embed(24, 8), wpe=embed(6, 8), h=[block], ln_f=norm())
+        weights = load_file(FIXTURES / "gpt2/model.safetensors")
+        for (*path, name), parameter in nnx.to_flat_state(nnx.state(self)):
+            parameter.set_value(jnp.asarray(weights[".".join([*map(str, path), name if name == "bias" else "weight"])]))
+
+    def __call__(self, tokens):
+        model, block = self.transformer, self.transformer.h[0]
+        x = model.wte(tokens) + model.wpe(np.arange(6))[None]
+        qkv = jnp.split(block.attn.c_attn(block.ln_1(x))[:, :, None], 3, axis=-1)
+        x += block.attn.c_proj(jax.nn.dot_product_attention(*qkv, is_causal=True)[:, :, 0])
+        x += block.mlp.c_proj(jax.nn.gelu(block.mlp.c_fc(block.ln_2(x))))
+        return model.wte.attend(model.ln_f(x))
+
+
+@functools.cache
+def _base(name):
+    return GPT2() if name == "gpt2" else llama.load_model(str(FIXTURES / name))
+
+
+def base(name="tied"):
+    return nnx.clone(_base(name))
+
+
+@jax.jit
+def logprobs(model, tokens=TOKENS):
+    logits = model(tokens)
+    return jax.nn.log_softmax(logits.materialize() if isinstance(logits, jlogp.LazyLogits) else logits)
+
+
+def edited(tmp_path, name, tensors=lambda tensors: None, **fields):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / "edited")
+    (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | fields))
+    weights = load_file(folder / WEIGHTS)
+    tensors(weights)
+    save_file(weights, folder / WEIGHTS)
+    return folder
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_loads_as_in_peft_and_saves_the_same(name, tmp_path):
+    model, again = base(ADAPTERS[name]), base(ADAPTERS[name])
+    load_peft(model, FIXTURES / name)
+    assert_close(logprobs(model), EXPECTED[name], 1e-4)
+    assert np.abs(EXPECTED[name] - EXPECTED[ADAPTERS[name]]).max() > 0.1
+    save_peft(model, tmp_path)
+    ours, theirs = load_file(tmp_path / WEIGHTS), load_file(FIXTURES / name / WEIGHTS)
+    assert {key for key in theirs if "lora_" in key} <= set(ours)
+    for key in set(ours) & set(theirs):
+        np.testing.assert_array_equal(ours[key], theirs[key].astype(np.float32))
+    load_peft(again, tmp_path)
+    assert_close(logprobs(again), EXPECTED[name], 1e-4)
+
+
+def test_merged_and_switched_off():
+    model = base()
+    load_peft(model, FIXTURES / "everything")
+    assert_close(logprobs(with_adapters(model, -1)), EXPECTED["tied"], 1e-4)
+    merge_lora(model)
+    assert_close(logprobs(model), EXPECTED["everything"], 1e-4)
+
+
+def test_slots_of_a_stack(tmp_path):
+    model, names = base(), ["everything", "patterns", "bfloat16", "tied"]
+    for slot, name in [(1, "everything"), (0, "everything"), (1, "patterns"), (2, "bfloat16")]:
+        load_peft(model, FIXTURES / name, slot=slot, num_adapters=4)
+    for ids in ([0, 1], [2, 3]):
+        expected = np.stack([EXPECTED[names[slot]][row] for row, slot in enumerate(ids)])
+        assert_close(logprobs(with_adapters(model, ids)), expected, 1e-4)
+    before = snapshot(model)
+    for name, options, message in [
+        ("patterns", {}, "with slot="),
+        ("patterns", {"slot": 4}, "from 0 to 3"),
+        ("patterns", {"slot": 0, "num_adapters": 2}, "stacks of one size"),
+        ("copied_head", {"slot": 0}, "changes a base weight"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load_peft(model, FIXTURES / name, **options)
+    assert snapshot(model) == before
+
+    save_peft(model, tmp_path, slot=1)  # its layers differ in rank and in rank-stabilised scaling
+    assert load_file(tmp_path / WEIGHTS)[f"{Q_PROJ}.lora_A.weight"].shape == (5, 8)
+    load_peft(alone := base(), tmp_path)
+    assert_close(logprobs(alone), EXPECTED["patterns"], 1e-4)
+
+
+def test_a_second_load_leaves_nothing_of_the_first():
+    model = base()
+    load_peft(model, FIXTURES / "everything")
+    load_peft(model, FIXTURES / "patterns")
+    assert_close(logprobs(model), EXPECTED["patterns"], 1e-4)
+    load_peft(model, FIXTURES / "trained_table")
+    with pytest.raises(ValueError, match="fresh copy of the base model"):
+        load_peft(model, FIXTURES / "patterns")
+
+
+def test_saved_config_and_rename(tmp_path):
+    def make():
+        query = nnx.LinearGeneral(4, (2, 3), kernel_init=numpy_init, rngs=nnx.Rngs(0))
+        return Holder(blocks=[Holder(query=query, norm=nnx.RMSNorm(4, rngs=nnx.Rngs(0)))])
+
+    model, again, rename = make(), make(), {"blocks": "model.layers", "query": "self_attn.q_proj"}
+    apply_lora(model, rank=16, alpha=32, use_rslora=True)
+    trained(model).blocks[0].norm.scale[...] = jnp.arange(4.0)
+    save_peft(model, tmp_path / "new/folder", rename=rename, modules_to_save="norm", base_model="some/model")
+    assert json.loads((tmp_path / "new/folder" / CONFIG).read_text()) == {
+        "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": "some/model", "inference_mode": True,
+        "bias": "none", "r": 16, "lora_alpha": 32, "use_rslora": True, "lora_dropout": 0.0,
+        "target_modules": ["model.layers.0.self_attn.q_proj"], "modules_to_save": ["model.layers.0.norm"],
+    }  # fmt: skip
+    saved = load_file(tmp_path / "new/folder" / WEIGHTS)[f"{PREFIX}model.layers.0.self_attn.q_proj.lora_B.weight"]
+    np.testing.assert_array_equal(saved, model.blocks[0].query.lora_b[...].reshape(16, 6).T)
+    with pytest.raises(ValueError, match=r"no layer named model\.layers\.0\.self_attn\.q_proj.*rename"):
+        load_peft(again, tmp_path / "new/folder")
+    load_peft(again, str(tmp_path / "new/folder"), rename=rename)
+    assert_close(jax.tree.leaves(again), jax.tree.leaves(model), 0)
+
+
+def test_files_are_in_token_order_whatever_the_layout(tmp_path):
+    layout, table = jlogp.VocabLayout(20, 4, num_shards=2, padded_size=28), base().lm_head.embedding[...]
+    padded = embed(28, 8)
+    padded.embedding[...] = table[layout.token_ids]
+    model = base()
+    model.model.embed_tokens = LoRAEmbed(padded, 1, vocab_size=layout)
+    model.lm_head = LoRAHead(model.model.embed_tokens, 1)
+    load_peft(model, FIXTURES / "everything")
+    assert_close(logprobs(model), EXPECTED["everything"], 1e-4)
+    save_peft(model, tmp_path)
+    theirs = load_file(FIXTURES / "everything" / WEIGHTS)
+    for key, tensor in load_file(tmp_path / WEIGHTS).items():
+        np.testing.assert_array_equal(tensor, theirs[key])
+    merge_lora(model)
+    assert_close(logprobs(model), EXPECTED["everything"], 1e-4)
+
+
+def test_a_copied_table_leaves_an_attending_head(tmp_path):
+    folder = edited(
+        tmp_path,
+        "conv1d",
+        lambda tensors: tensors.update({f"{PREFIX}transformer.wte.weight": normal(5, 24, 8)}),
+        modules_to_save=["c_proj", "ln_f", "wte"],
+    )
+    model, hidden = base("gpt2"), normal(1, 3, 8)
+    load_peft(model, folder)
+    assert_close(model.transformer.wte(TOKENS), normal(5, 24, 8)[TOKENS])
+    assert_close(model.transformer.wte.attend(hidden), hidden @ f64(base("gpt2").transformer.wte.embedding)[0].T)
+
+
+def test_config_as_an_editor_saves_it(tmp_path):
+    folder = edited(tmp_path, "patterns", option_of_a_newer_peft=False)
+    (folder / CONFIG).write_bytes((folder / CONFIG).read_text().replace(", ", ",\r\n").encode("utf-8-sig"))
+    load_peft(model := base(), folder)
+    assert_close(logprobs(model), EXPECTED["patterns"], 1e-4)
+
+
+def assert_refused(folder, message, error=ValueError):
+    model = base()
+    apply_lora(model, "0.self_attn.q_proj", rank=2)
+    before = snapshot(trained(model))
+    with pytest.raises(error, match=message):
+        load_peft(model, folder)
+    assert snapshot(model) == before
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("peft_type", "IA3"),
+        ("lora_bias", True),
+        ("init_lora_weights", "pissa_niter_4"),
+        ("layer_replication", [[0, 2], [1, 2]]),
+        ("trainable_token_indices", [0]),
+        ("alora_invocation_tokens", [0]),
+        ("target_parameters", ["experts.down_proj"]),
+        ("option_of_a_newer_peft", True),
+    ],
+)
+def test_unsupported_options_are_refused_by_name(field, value, tmp_path):
+    assert_refused(edited(tmp_path, "patterns", **{field: value}), field)
+
+
+@pytest.mark.parametrize(
+    ("change", "fields", "message"),
+    [
+        (lambda t: t.pop(f"{Q_PROJ}.lora_B.weight"), {}, "q_proj is a LoRADense and needs"),
+        (lambda t: t.update({f"{Q_PROJ}.lora_B.weight": normal(0, 2, 8)}), {}, r"\(2, 8\).*imply \(8, 2\)"),
+        (lambda t: t.update({f"{Q_PROJ}.lora_B.weight": np.ones((8, 2), np.int8)}), {}, "int8"),
+        (lambda t: t.update({f"{Q_PROJ}.lora_magnitude_vector": normal(0, 8)}), {}, "lora_magnitude_vector"),
+        (lambda t: t.update({f"{Q_PROJ}.base_layer.bias": normal(0, 8)}), {}, "has only the parameters"),
+        (lambda t: t.update({f"{PREFIX}lm_head.base_layer.weight": normal(0, 24, 8)}), {}, "different values"),
+        (lambda t: t.update({f"{PREFIX}score.weight": normal(0, 2, 8)}), {}, "no layer named score"),
+        (lambda t: t.clear(), {}, "no LoRA tensors"),
+        (lambda t: None, {"r": 3}, "imply"),
+        (lambda t: None, {"target_modules": ["q_proj"]}, "does not target"),
+        (lambda t: None, {"layers_to_transform": 0}, "does not target"),
+        (lambda t: None, {"rank_pattern": {"(": 2}}, "regular expression"),
+        (lambda t: None, {"use_rslora": "false"}, "use_rslora"),
+    ],
+)
+def test_a_bad_file_changes_nothing(change, fields, message, tmp_path):
+    assert_refused(edited(tmp_path, "everything", change, **fields), message)
+
+
+def test_dora_a_pickle_and_damaged_files_are_refused(tmp_path):
+    assert_refused(FIXTURES / "dora", "use_dora")
+    assert_refused(tmp_path, CONFIG, FileNotFoundError)
+    folder = edited(tmp_path, "patterns")
+    (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-5])
+    assert_refused(folder, "cannot be read")
+    (folder / CONFIG).write_text("{")
+    assert_refused(folder, "not valid JSON")
+    (folder / WEIGHTS).rename(folder / "adapter_model.bin")
+    assert_refused(folder, "pickle")
+
+
+@pytest.mark.parametrize(("step", "number"), [("fsync", 1), ("fsync", 2), ("replace", 1), ("replace", 2)])
+def test_a_failed_save_leaves_the_old_files(step, number, tmp_path, monkeypatch):
+    folder, model = edited(tmp_path, "patterns"), Holder(layer=linear(4, 6))
+    apply_lora(model, rank=2)
+    before, real, calls = {file.name: file.read_bytes() for file in folder.iterdir()}, getattr(os, step), []
+
+    def failing(*arguments):
+        calls.append(step)
+        if len(calls) == number:
+            raise OSError("No space left on device")
+        return real(*arguments)
+
+    monkeypatch.setattr(os, step, failing)
+    with pytest.raises(OSError, match="No space"):
+        save_peft(model, folder)
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_save_refuses_what_peft_would_load_wrongly(tmp_path):
+    model = base()
+    load_peft(model, FIXTURES / "copied_head")
+    apply_lora(model, "lm_head", rank=2)
+    with pytest.raises(ValueError, match="own copy of a tied weight"):
+        save_peft(model, tmp_path)
+    assert not list(tmp_path.iterdir())

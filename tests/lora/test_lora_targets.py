@@ -1,0 +1,133 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from lora_helpers import Holder, assert_close, call, embed, f64, linear, normal, numpy_init, snapshot, trained
+
+from jlogp.lora import LoRADense, LoRAEmbed, LoRAHead, apply_lora, find_lora_targets, merge_lora, with_adapters
+
+TOKENS, HIDDEN = np.array([[0, 5, 2], [3, 3, 1]]), normal(1, 2, 3, 4)
+
+
+def multimodal():
+    blocks = nnx.List([Holder(q_proj=linear(4, 6), xq_proj=linear(4, 6)) for _ in range(2)])
+    return Holder(
+        vision_tower=Holder(blocks=(Holder(q_proj=linear(4, 6)),)),
+        multi_modal_projector=Holder(linear_1=linear(4, 6)),
+        text=Holder(embed=embed(6, 4), layers=blocks, extra={"gate": [linear(4, 6)]}, lm_head=linear(4, 6)),
+        experts=nnx.Einsum("ecd,edf->ecf", (2, 4, 3), kernel_init=numpy_init, rngs=nnx.Rngs(0)),
+    )
+
+
+def test_find_leaves_out_embeddings_heads_projectors_and_vision_on_request():
+    text = [f"text.layers.{i}.{name}" for i in range(2) for name in ("q_proj", "xq_proj")] + ["text.extra.gate.0"]
+    model = multimodal()
+    assert find_lora_targets(model) == ["vision_tower.blocks.0.q_proj", *text]
+    assert find_lora_targets(model, include_vision=False) == text
+    apply_lora(model, rank=2)
+    assert find_lora_targets(model) == []
+    assert isinstance(model.vision_tower.blocks[0].q_proj, LoRADense)
+    assert isinstance(model.text.extra["gate"][0], LoRADense)
+
+
+def test_a_head_is_found_by_its_shape():
+    model = Holder(tokens=embed(6, 4), block=Holder(up=linear(4, 6), output=linear(6, 4)), output=linear(4, 6))
+    assert find_lora_targets(model) == ["block.up", "block.output"]
+
+
+def test_targets_match_whole_parts_and_choose_the_layer():
+    model = multimodal()
+    apply_lora(model, ["layers.*.q_proj", "embed", "lm_head"], rank=2)
+    first, second = model.text.layers
+    kinds = [type(x) for x in (first.q_proj, first.xq_proj, model.text.embed, model.text.lm_head)]
+    assert kinds == [LoRADense, nnx.Linear, LoRAEmbed, LoRAHead]
+    assert not np.array_equal(first.q_proj.lora_a[...], second.q_proj.lora_a[...])
+    model = multimodal()
+    apply_lora(model, "lm_head", rank=2, lazy_head=False)
+    assert type(model.text.lm_head) is LoRADense
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [(["xq_proj", "q_prj"], "'q_prj' matches no layer.*q_proj"), (["xq_proj", "embed"], "already"), ([], "empty")],
+)
+def test_a_bad_target_changes_nothing(targets, message):
+    model = multimodal()
+    apply_lora(model, "embed", rank=2)
+    before = snapshot(model)
+    with pytest.raises(ValueError, match=message):
+        apply_lora(model, targets, rank=2)
+    assert snapshot(model) == before
+
+
+def test_flax_attention_with_a_stack_and_a_merged_slot():
+    model = nnx.MultiHeadAttention(2, 4, decode=False, kernel_init=numpy_init, rngs=nnx.Rngs(0))
+    plain = call(model, HIDDEN)
+    assert find_lora_targets(model) == ["query", "key", "value", "out"]
+    apply_lora(model, rank=[1, 2])
+    mixed = call(with_adapters(trained(model), [1, -1]), HIDDEN)
+    with pytest.raises(ValueError, match="slot must be from 0 to 1"):
+        merge_lora(model)
+    merge_lora(model, slot=1)
+    assert_close([mixed[0], mixed[1]], [call(model, HIDDEN)[0], plain[1]])
+    assert not np.allclose(mixed[0], plain[0]) and not nnx.state(model, nnx.LoRAParam)
+
+
+def test_a_shared_layer_stays_shared():
+    layer = linear(4, 6)
+    model = Holder(first=layer, second=layer)
+    apply_lora(model, rank=2)
+    assert model.first is model.second
+    merge_lora(model)
+    assert model.first is model.second and model.first is not layer
+
+
+def test_merging_a_tied_head_leaves_the_input_embedding():
+    table = embed(6, 4)
+    model = trained(Holder(embed=table, lm_head=LoRAHead(table, 2, softcap=0.5, vocab_size=5)))
+    rows, logits = np.array(table.embedding[...]), call(model.lm_head, HIDDEN).materialize()
+    merge_lora(model)
+    np.testing.assert_array_equal(model.embed.embedding[...], rows)
+    assert_close(call(model.lm_head, HIDDEN).materialize(), logits)
+    apply_lora(model, "lm_head", rank=2)
+    assert_close(call(model.lm_head, HIDDEN).materialize(), logits)
+
+
+@pytest.mark.parametrize("own_head", [False, True])
+def test_merging_an_embedding_leaves_a_tied_head(own_head):
+    table = embed(6, 4)
+    model = Holder(embed=table, **({"lm_head": table} if own_head else {}))
+    apply_lora(model, "embed", rank=2)
+    run = jax.jit(lambda m: (m.embed(TOKENS), (m.lm_head if own_head else m.embed).attend(HIDDEN)))
+    before = run(trained(model))
+    assert_close(before[1], HIDDEN @ f64(table.embedding)[0].T)
+    merge_lora(model)
+    assert_close(run(model), before)
+    assert_close(model.embed.embedding[...][TOKENS], before[0])
+
+
+def test_merge_refuses_a_layer_that_does_more_than_multiply():
+    class Activated(nnx.Linear):
+        def __call__(self, x):
+            return nnx.relu(super().__call__(x))
+
+    model = Holder(a=linear(4, 6), b=Activated(4, 6, kernel_init=numpy_init, rngs=nnx.Rngs(0)))
+    apply_lora(model, rank=2)
+    before = snapshot(model)
+    with pytest.raises(TypeError, match="b cannot be merged"):
+        merge_lora(model)
+    assert snapshot(model) == before
+
+
+def test_scanned_layers():
+    model = Holder(layers=jax.tree.map(lambda *x: jax.numpy.stack(x), *(linear(4, 4, seed) for seed in range(3))))
+    run = nnx.jit(lambda m: nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)(HIDDEN, m.layers))
+    apply_lora(model, rank=[2, 1], dropout=0.1)
+    assert np.isfinite(run(with_adapters(trained(model), [1, 1]))).all()
+    model.eval()
+    expected, layers = HIDDEN, model.layers
+    for kernel, bias, a, b in zip(*f64(layers.base.kernel, layers.bias, layers.lora_a, layers.lora_b), strict=True):
+        expected = expected @ (kernel + a[1] @ b[1]) + bias
+    assert_close(run(with_adapters(model, [1, 1])), expected)
+    merge_lora(model, slot=1)
+    assert_close(run(model), expected)
