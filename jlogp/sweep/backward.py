@@ -36,11 +36,7 @@ def backward(job: Job, batch: Batch, zeros: Grads) -> Grads:
 def _plan(batch: Batch, zeros: Grads, platform: Platform) -> Plan:
     names, tokens = {name for group in zeros for name in group}, len(batch.live)
     one_pick = batch.ids is None or batch.ids.shape[1] == 1
-    if (
-        names == {"logits"}
-        and one_pick
-        and all("logits" in source.rows and not source.columns.keys() - {"valid"} for source in batch.sources)
-    ):
+    if names == {"logits"} and one_pick and all(source.is_array for source in batch.sources):
         return Plan(tokens, batch.size)  # Elementwise: one read and one write, with nothing in between.
     head_grad = any(split(batch, zeros)[1])
     return tiles(platform, batch.sources, tokens, whole_rows="logits" in names, head_grad=head_grad)

@@ -71,10 +71,20 @@ def forward(job: Job, batch: Batch, wanted: Sequence[Partial] = ()) -> tuple[Sum
 
     tokens, no_grads = len(batch.live), tuple({} for _ in batch.sources)
     whole_rows = job.choose is not None or (batch.ids is not None and batch.ids.shape[1] > 256)
-    return on_platform(
+    summary, jacobian = on_platform(
         lambda plan: vary_like(walk(step, batch, plan, start, start(tokens), no_grads)[0], batch),
         lambda platform: tiles(platform, batch.sources, tokens, whole_rows=whole_rows, head_grad=False),
     )
+    if batch.sources[0].is_array and batch.ids is not None and job.choose is None:
+        # The loop's picks are then dead code, and with one reader fewer a block is gathered and masked in one pass.
+        summary = summary._replace(picked=_array_picks(batch, batch.ids))
+    return summary, jacobian
+
+
+def _array_picks(batch: Batch, ids: Array) -> Array:
+    source, zeros = batch.sources[0], jnp.zeros(ids.shape, batch.dtype)
+    raw = picks.take(source.rows["logits"], ids, zeros)
+    return jnp.where(batch.live[:, None] & (ids >= 0), dataclasses.replace(source, columns={}).finish(raw), 0)
 
 
 def empty_summary(job: Job, batch: Batch, rows: int) -> Summary:
@@ -86,7 +96,7 @@ def empty_summary(job: Job, batch: Batch, rows: int) -> Summary:
 def absorb(job: Job, tile: Batch, raws: Sequence[Array], summary: Summary) -> tuple[Summary, list[Array]]:
     """Merge a tile into the summary. Also returns its final logits, with the picks banned."""
     logits = [source.finish(raw) for source, raw in zip(tile.sources, raws, strict=True)]
-    chosen = None if job.choose is None else job.choose(logits[0], tile.given)
+    chosen = None if job.choose is None else job.choose(logits[0].astype(tile.dtype), tile.given)
     ids, picked = tile.ids if chosen is None else chosen, summary.picked
     if ids is not None and picked is not None:
         picked = picks.take(logits[0], ids, picked)

@@ -85,7 +85,9 @@ def absorb(
     statistic: Statistic, moments: Sequence[Moments], logits: Sequence[Array], given: Any
 ) -> tuple[Moments, ...]:
     """Merge one tile of each distribution's logits into the moments."""
-    peaks = [jnp.maximum(old.peak, z.max(axis=1)) for old, z in zip(moments, logits, strict=True)]
+    peaks = [
+        jnp.maximum(old.peak, z.max(axis=1).astype(old.peak.dtype)) for old, z in zip(moments, logits, strict=True)
+    ]
     # XLA's CPU back end has two exponentials that differ in the last bit, and picks by what else reads the result.
     # The barrier gives `total` an exponential of its own, so its bits never depend on what else is computed.
     totals = [jnp.exp(x).sum(axis=1) for x in shift(logits, lax.optimization_barrier(peaks))]
@@ -98,7 +100,7 @@ def absorb(
 
 
 def shift(logits: Sequence[Array], peaks: Sequence[Array]) -> list[Array]:
-    return [z - peak[:, None] for z, peak in zip(logits, peaks, strict=True)]
+    return [z.astype(peak.dtype) - peak[:, None] for z, peak in zip(logits, peaks, strict=True)]
 
 
 def cotangent(
@@ -108,7 +110,7 @@ def cotangent(
     peaks = [ct.peak for ct in cotangents]
     shifted = shift(logits, peaks)
     _, d_total, d_weighted = cotangents[index]
-    dz = jnp.zeros_like(logits[index])
+    dz = jnp.zeros_like(shifted[index])
     if d_total is not None:
         dz += d_total[:, None] * jnp.exp(shifted[index])
     if d_weighted is not None and (score := statistic.scores(shifted, peaks, given)[index]) is not None:

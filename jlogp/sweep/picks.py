@@ -10,7 +10,8 @@ from jax import Array, lax
 def take(z: Array, ids: Array, picked: Array) -> Array:
     """`picked`, with the values that this tile holds filled in."""
     inside = (ids >= 0) & (ids < z.shape[1])
-    return jnp.where(inside, jnp.take_along_axis(z, ids, axis=1, mode="clip", wrap_negative_indices=False), picked)
+    values = jnp.take_along_axis(z, ids, axis=1, mode="clip", wrap_negative_indices=False)
+    return jnp.where(inside, values.astype(picked.dtype), picked)
 
 
 def ban(z: Array, ids: Array) -> Array:

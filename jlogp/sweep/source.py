@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jlogp.sweep.rounding import round_to
+
 Arrays = dict[str, Array]
 
 # The axis of each column array that runs over the vocabulary. What a head function captures has none.
@@ -44,6 +46,11 @@ class Source:
         """Whether a few columns can be computed without the others."""
         return "hidden" in self.rows and self.head_fn is None
 
+    @property
+    def is_array(self) -> bool:
+        """Whether the raw logits are simply given."""
+        return "logits" in self.rows and self.columns.keys() <= {"valid"}
+
     def map(self, fn: Callable[[str, Array], Array]) -> Self:
         rows, columns = ({name: fn(name, x) for name, x in group.items()} for group in (self.rows, self.columns))
         return dataclasses.replace(self, rows=rows, columns=columns)
@@ -63,7 +70,9 @@ class Source:
         return dataclasses.replace(tile, columns=columns, size=size)
 
     def raw(self) -> Array:
-        """`hidden @ W + bias + lora`."""
+        """`hidden @ W + bias + lora`. Given logits that need no arithmetic stay narrow: half the bytes to move."""
+        if self.is_array and self.softcap is None and "temperature" not in self.rows:
+            return self.rows["logits"]
         terms = [self.rows["logits"].astype(self.dtype)] if "logits" in self.rows else []
         terms += [
             self._dot(self.rows[FACTOR[name]], self.columns[name], -1, 1 - VOCAB_AXIS[name])
@@ -107,7 +116,7 @@ class Source:
         for name in filter(self.columns.__contains__, FACTOR):
             x, matrix = self.rows[FACTOR[name]], self.columns[name]
             # bf16 has the range for small probabilities and a fast matmul; f16 lacks the range.
-            narrow = dz.astype(jnp.bfloat16) if x.dtype == matrix.dtype == jnp.bfloat16 else dz
+            narrow = round_to(dz, x.dtype) if x.dtype == matrix.dtype == jnp.bfloat16 else dz
             grads[FACTOR[name]] = self._dot(narrow, matrix, 1, VOCAB_AXIS[name])
             x = jnp.where(used[:, None], x, 0)
             grads[name] = self._dot(x, narrow, 0, 0) if VOCAB_AXIS[name] else self._dot(narrow, x, 0, 0)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp.sweep.plan import Plan
+from jlogp.sweep.rounding import round_to
 from jlogp.sweep.source import VOCAB_AXIS, Arrays, Source
 from jlogp.sweep.varying import vary, vary_like, varying_axes
 
@@ -86,7 +87,7 @@ def _(axis_size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
 
 def where_live(live: Array, tree: State, otherwise: State) -> State:
     return jax.tree.map(
-        lambda x, y: jnp.where(lax.expand_dims(live, range(1, x.ndim)), x.astype(y.dtype), y), tree, otherwise
+        lambda x, y: jnp.where(lax.expand_dims(live, range(1, x.ndim)), round_to(x, y.dtype), y), tree, otherwise
     )
 
 
