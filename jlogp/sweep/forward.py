@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jlogp.sweep import moments, picks
+from jlogp.sweep.bfloat16 import move
 from jlogp.sweep.moments import Moments, Statistic
 from jlogp.sweep.plan import on_platform, tiles
 from jlogp.sweep.varying import vary_like
@@ -82,9 +83,11 @@ def forward(job: Job, batch: Batch, wanted: Sequence[Partial] = ()) -> tuple[Sum
 
 
 def _array_picks(batch: Batch, ids: Array) -> Array:
-    source, zeros = batch.sources[0], jnp.zeros(ids.shape, batch.dtype)
-    raw = picks.take(source.rows["logits"], ids, zeros)
-    return jnp.where(batch.live[:, None] & (ids >= 0), dataclasses.replace(source, columns={}).finish(raw), 0)
+    source = batch.sources[0]
+    raw = move(lambda ids, z: jnp.take_along_axis(z, ids, axis=1, mode="clip"), ids, source.rows["logits"])
+    return jnp.where(
+        batch.live[:, None] & (ids >= 0), dataclasses.replace(source, columns={}).finish(raw.astype(batch.dtype)), 0
+    )
 
 
 def empty_summary(job: Job, batch: Batch, rows: int) -> Summary:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jlogp.sweep.rounding import round_to
+from jlogp.sweep.bfloat16 import move, round_to
 
 Arrays = dict[str, Array]
 
@@ -61,9 +61,11 @@ class Source:
     def window(self, start: Array | int, size: int, skip: Array | int = 0) -> Self:
         """Columns `start` to `start + size`, of which the first `skip` count as padding."""
         axes = VOCAB_AXIS | {"logits": 1}
-        tile = self
-        if size < self.size:
-            tile = self.map(lambda k, x: lax.dynamic_slice_in_dim(x, start, size, axes[k]) if k in axes else x)
+
+        def cut(name: str, x: Array) -> Array:
+            return move(lambda i, x: lax.dynamic_slice_in_dim(x, i, size, axes[name]), start, x) if name in axes else x
+
+        tile = self.map(cut) if size < self.size else self
         columns = zero_padding(tile.columns)
         if self.size % size:
             columns["valid"] = columns.get("valid", True) & (jnp.arange(size) >= skip)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jlogp.sweep.backward import join, split
+from jlogp.sweep.bfloat16 import move
 from jlogp.sweep.plan import Plan, gathers, on_platform
 from jlogp.sweep.source import VOCAB_AXIS, Arrays, Source, zero_padding
 from jlogp.sweep.varying import vary_like
@@ -63,12 +64,16 @@ def _row_tiles(rows: Batch) -> Source:
     (source,) = rows.sources
 
     def tile(row: Arrays, ids: Array) -> Source:
-        columns = {name: jnp.take(x, ids, VOCAB_AXIS[name], mode="clip") for name, x in source.columns.items()}
+        columns = {name: _take(x, ids, VOCAB_AXIS[name]) for name, x in source.columns.items()}
         columns["valid"] = columns.get("valid", True) & (ids >= 0)
         row = {name: x[None] for name, x in row.items()}
         return dataclasses.replace(source, rows=row, columns=zero_padding(columns), size=len(ids))
 
     return jax.vmap(tile)(source.rows, rows.ids)
+
+
+def _take(x: Array, ids: Array, axis: int) -> Array:
+    return move(lambda ids, x: jnp.take(x, ids, axis, mode="clip"), ids, x)
 
 
 def _scatter_add(total: Array, ids: Array, grads: Array, axis: int) -> Array:

@@ -1,6 +1,7 @@
 """The loops: over blocks of live rows, over windows of columns, and over both in either order."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jlogp.sweep.bfloat16 import move, round_to
 from jlogp.sweep.plan import Plan
-from jlogp.sweep.rounding import round_to
 from jlogp.sweep.source import VOCAB_AXIS, Arrays, Source
 from jlogp.sweep.varying import vary, vary_like, varying_axes
 
@@ -41,7 +42,7 @@ class Batch:
     def take_rows(self, index: Array) -> "Batch":
         """The rows at `index`. One past the end gives a row that is not live."""
         rows = [source.rows for source in self.sources], self.ids, self.given, self.cotangents
-        source_rows, *others = jax.tree.map(lambda x: x.at[index].get(mode="clip", wrap_negative_indices=False), rows)
+        source_rows, *others = jax.tree.map(lambda x: move(_gather, index, x), rows)
         return Batch(tuple(map(Source.with_rows, self.sources, source_rows)), index < len(self.live), *others)
 
     def window(self, step: Array | int, width: int) -> tuple["Batch", Array | int]:
@@ -173,15 +174,17 @@ def _columns_then_rows(
         return states, put_columns(carry[1], sums, first)
 
     states, grads = fold_columns(column_window, batch, plan.columns, (start(blocks.index.size), column_grads))
-    states = jax.tree.map(lambda x: x.at[blocks.slot].get(mode="clip", wrap_negative_indices=False), states)
+    states = jax.tree.map(lambda x: _gather(blocks.slot, x), states)
     return where_live(batch.live, states, blank), grads
 
 
 def put_columns(grads: Grads, windows: Grads, first: Array | int) -> Grads:
-    return tuple(
-        {
-            k: lax.dynamic_update_slice_in_dim(x, window[k].astype(x.dtype), first, VOCAB_AXIS[k])
-            for k, x in whole.items()
-        }
-        for whole, window in zip(grads, windows, strict=True)
-    )
+    def put(name: str, x: Array, window: Array) -> Array:
+        update = functools.partial(lax.dynamic_update_slice_in_dim, axis=VOCAB_AXIS[name])
+        return move(lambda i, x, new: update(x, new, i), first, x, window.astype(x.dtype))
+
+    return tuple({k: put(k, x, new[k]) for k, x in old.items()} for old, new in zip(grads, windows, strict=True))
+
+
+def _gather(index: Array, x: Array) -> Array:
+    return x.at[index].get(mode="clip", wrap_negative_indices=False)

@@ -1,0 +1,32 @@
+"""Two detours round slow conversions of bf16 in XLA's CPU back end. Neither changes a bit."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def move(op: Callable[..., Array], index: Any, *arrays: Array) -> Array:
+    """`op(index, *arrays)`, for an op that only slices, gathers or updates.
+
+    Before jax 0.11.2, such an op on bf16 widens the whole array to f32. Moved as integers, and tied to the index so
+    that the cast stays inside the loop, nothing is copied.
+    """
+    if arrays[0].dtype != jnp.bfloat16 or jax.__version_info__ >= (0, 11, 2):
+        return op(index, *arrays)
+    index, arrays = lax.optimization_barrier((index, arrays))
+    return op(index, *(x.view(jnp.uint16) for x in arrays)).view(jnp.bfloat16)
+
+
+def round_to(x: Array, dtype: jnp.dtype) -> Array:
+    """`x.astype(dtype)`, bit for bit. On a CPU, XLA's own f32 to bf16 halves the speed of an `exp` fused with it."""
+    if (x.dtype, dtype) != (jnp.float32, jnp.bfloat16):
+        return x.astype(dtype)
+    return lax.platform_dependent(x, cpu=_upper_half, default=lambda x: x.astype(dtype))
+
+
+def _upper_half(x: Array) -> Array:
+    bits = lax.bitcast_convert_type(lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7), jnp.uint32)
+    return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
