@@ -1,6 +1,7 @@
 """A Python function as a pytree: the arrays that it closes over are the leaves, so `jit` and `grad` can reach them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,7 +19,9 @@ class Program:
         self._key = (_structure(jaxpr), self._results)
 
     def __call__(self, captured: Sequence[Array], *args: Any) -> Any:
-        return self._results.unflatten(jax.core.eval_jaxpr(self._jaxpr, [], *captured, *jax.tree.leaves(args)))
+        return jax.tree.unflatten(
+            self._results, jax.core.eval_jaxpr(self._jaxpr, [], *captured, *jax.tree.leaves(args))
+        )
 
     @property
     def has_effects(self) -> bool:
@@ -54,11 +57,14 @@ def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
     may have changed since the last call, and a head must not become a constant of the program.
     """
     traced, results = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
-    return Closure(list(traced.consts), Program(traced.jaxpr, results)), results
+    # Again, with those arrays as arguments, so that a cached program does not keep old parameters alive.
+    evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+    lifted = jax.make_jaxpr(evaluate)(traced.consts, *jax.tree.leaves(args))
+    return Closure(list(traced.consts), Program(lifted.jaxpr, results)), results
 
 
 def _structure(jaxpr: Any) -> Hashable:
-    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    numbers = {var: i for i, var in enumerate(jaxpr.invars)}
 
     def name(atom: Any) -> Hashable:
         return (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else numbers[atom]

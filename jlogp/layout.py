@@ -17,7 +17,8 @@ class VocabLayout:
 
     The base tokens are padded at their end to a multiple of 64 and of `num_shards`, and split evenly. The added
     tokens, whose ids follow the base ones, are padded to fill the rest of `padded_size` and split likewise. Where a
-    given `padded_size` has no room for that, the base tokens are padded to a multiple of `num_shards` alone.
+    given `padded_size` has no room for that, each kind is padded to a multiple of `num_shards` alone, and the spare
+    columns end each shard.
 
     Args:
         base_size: Tokens of the base model.
@@ -59,13 +60,13 @@ class VocabLayout:
     @functools.cached_property
     def token_ids(self) -> NDArray[np.int32]:
         """`[padded_size]`: the token in each column, shard after shard; -1 for padding."""
-        base_columns = _round_up(self.base_size, self._multiple)
-        if base_columns + self.added_size > self.columns:
-            base_columns = _round_up(self.base_size, self.num_shards)
-        base, added = np.full(base_columns, -1), np.full(self.columns - base_columns, -1)
-        base[: self.base_size] = np.arange(self.base_size)
-        added[: self.added_size] = np.arange(self.base_size, self.size)
-        return _frozen(np.hstack([base.reshape(self.num_shards, -1), added.reshape(self.num_shards, -1)]).ravel())
+        base = _round_up(self.base_size, self._multiple)
+        added = self.columns - base
+        if added < self.added_size:
+            base, added = _round_up(self.base_size, self.num_shards), _round_up(self.added_size, self.num_shards)
+        parts = (0, self.base_size, base), (self.base_size, self.size, added), (0, 0, self.columns - base - added)
+        ids = (np.pad(np.arange(start, stop), (0, n - stop + start), constant_values=-1) for start, stop, n in parts)
+        return _frozen(np.hstack([part.reshape(self.num_shards, -1) for part in ids]).ravel())
 
     @functools.cached_property
     def sharded_to_full(self) -> NDArray[np.int32]:

@@ -126,7 +126,9 @@ def _trace_head(head_fn: Callable[[Array], Array], hidden: Array) -> tuple[Closu
         mesh = mesh_of(hidden)
         sharding = None if mesh.empty else jax.NamedSharding(mesh, jax.P())
         kind = jax.sharding.ManualAxisType(varying=varying) if varying else None
-        row = jax.ShapeDtypeStruct((1, hidden.shape[-1]), hidden.dtype, sharding=sharding, manual_axis_type=kind)
+        row = jax.ShapeDtypeStruct(
+            (1, hidden.shape[-1]), jax.typeof(hidden).dtype, sharding=sharding, manual_axis_type=kind
+        )
         with jax.sharding.use_abstract_mesh(mesh):
             return close(head_fn, row)
 
@@ -165,11 +167,17 @@ def map_parts(fn: Callable[[Any, bool, int | None], Any], logits: Any) -> Any:
     )
 
 
+def vocabulary_parts(logits: Logits) -> list[tuple[Array, int]]:
+    """The arrays that have a vocabulary dimension, each with that dimension."""
+    found = []
+    map_parts(lambda x, _, dimension: found.append((x, dimension)), logits)
+    return [(x, dimension) for x, dimension in found if dimension is not None]
+
+
 def explicit_layout(logits: Logits, vocab_axes: Axes = ()) -> tuple[list[Axes], Axes]:
     """The Explicit axes of each token dimension, and those of the vocabulary unless `vocab_axes` name them."""
     rows = logits.hidden if isinstance(logits, LazyLogits) else logits
-    found: list[Axes] = []
-    map_parts(lambda x, _, vocab: vocab is None or found.append(explicit_axes(x, vocab)), logits)
+    found = (explicit_axes(x, dimension) for x, dimension in vocabulary_parts(logits))
     vocab_axes = vocab_axes or next((axes for axes in found if axes), ())
     return [explicit_axes(rows, i, without=vocab_axes) for i in range(rows.ndim - 1)], vocab_axes
 

@@ -61,7 +61,7 @@ def label_stats(shard: Shard, inputs: tuple[Array, Array | None], shared: Any, s
     labels, support = inputs
     if support is not None:
         return _stats_on_support(shard, labels, support)
-    (rest,), picked, _ = shard.summarize(statistic, labels[:, None])
+    (rest,), picked, _ = shard.summarize(statistic, labels[:, None], relative=statistic == Statistic())
     return stats_of(rest, picked)
 
 

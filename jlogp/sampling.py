@@ -63,7 +63,8 @@ def _sample(shard: Shard, inputs: tuple[None, Array], shared: None) -> Sample:
     local, logits, ids = shard.choose(_draw_column, 1, uniforms)
     masses = shard.gather(jnp.logaddexp(logits, (local.peak + jnp.log(local.total))[:, None]))
     winner = _invert(jax.nn.softmax(lax.stop_gradient(masses)), uniforms[:, 2])
-    return Sample(*_at(winner, shard.gather(ids), normalise(shard.gather(logits), shard.merge(local)).logprobs), None)
+    logprobs = normalise(shard.gather(logits), shard.merge(local)).logprobs
+    return Sample(_at(winner, shard.gather(ids)), _at(winner, logprobs), None)
 
 
 def _sample_filtered(shard: Shard, inputs: tuple[None, Any], shared: None, k: int) -> Sample:
@@ -80,12 +81,12 @@ def _sample_filtered(shard: Shard, inputs: tuple[None, Any], shared: None, k: in
         logits, ids = jnp.where(dropped, -jnp.inf, logits), jnp.where(dropped, -1, ids)
         invalid |= shard.live & ~((top_p > 0) & (top_p <= 1))
     logprobs = normalise(logits + jnp.where(invalid, jnp.nan, 0)[:, None]).logprobs
-    winner = _draw_column(lax.stop_gradient(logprobs), shard.gather(uniforms))
-    return Sample(*_at(winner[:, 0], ids, logprobs), ids)
+    winner = _draw_column(lax.stop_gradient(logprobs), shard.gather(uniforms))[:, 0]
+    return Sample(_at(winner, ids), _at(winner, logprobs), ids)
 
 
-def _at(index: Array, *arrays: Array) -> list[Array]:
-    return [jnp.take_along_axis(x, index[:, None], axis=1)[:, 0] for x in arrays]
+def _at(index: Array, x: Array) -> Array:
+    return jnp.take_along_axis(x, index[:, None], axis=1)[:, 0]
 
 
 def _draw_column(z: Array, uniforms: Array) -> Array:

@@ -27,6 +27,13 @@ def test_frozen_head(head, columns_outer, set_tiles):
     check_stats(Problem(head, lora=0, **EVERYTHING), "logprobs", wrt=["hidden", "temperature", "a"])
 
 
+def test_frozen_head_fn(set_tiles):
+    set_tiles()
+    problem = Problem("head_fn", lora=0, **EVERYTHING)
+    ours = lambda logits, **options: jlogp.token_logprobs(logits, problem.labels, **options)
+    check(problem, ours, lambda z: plain_stats(z, problem.labels).logprobs, ["hidden", "temperature", "a"])
+
+
 @pytest.mark.parametrize("field", ["entropy", "logsumexp"])
 def test_frozen_head_with_other_statistics(field, set_tiles):
     set_tiles()

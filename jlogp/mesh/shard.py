@@ -28,7 +28,7 @@ T = TypeVar("T")
 class Tokens(NamedTuple):
     """Arrays that begin with the tokens' shape, or with a part of it until they are spread."""
 
-    mask: Array | None
+    mask: Any
     temperature: Array | None
     labels: Array | None
     inputs: Any
@@ -36,7 +36,7 @@ class Tokens(NamedTuple):
     def spread(self, shape: Shape) -> "Tokens":
         """Broadcast, with a boolean mask that also leaves out negative labels."""
         mask, temperature, labels, inputs = jax.tree.map(lambda x: per_token(x, shape), self)
-        live = jnp.ones(shape, bool) if mask is None else mask != 0
+        live = jnp.ones(shape, bool) if mask is None else mask.astype(bool)
         labels = None if labels is None else to_int32(labels)
         return Tokens(live if labels is None else live & (labels >= 0), temperature, labels, inputs)
 
@@ -87,9 +87,13 @@ class Shard:
         """With a pytree function that predicts the cotangents of a summary."""
         return dataclasses.replace(self, batch=dataclasses.replace(self.batch, predict=predict))
 
-    def summarize(self, statistic: Statistic, ids: Array | None = None, given: Any = None) -> Summary:
+    def summarize(
+        self, statistic: Statistic, ids: Array | None = None, given: Any = None, relative: bool = False
+    ) -> Summary:
         """Over the whole vocabulary, picking the tokens `ids`."""
-        summary = sweep.sweep(Job(statistic, None, self.implementation), self._batch(ids, given))
+        summary = sweep.sweep(
+            Job(statistic, None, self.implementation, relative and not self.axes), self._batch(ids, given)
+        )
         picked = None if ids is None else self._guard(ids, summary.picked)
         return Summary(self._merge(statistic, summary.moments), picked, None)
 
@@ -166,9 +170,10 @@ def run_on_shard(task: Task, axes: Axes, logits: tuple[Logits, ...], tokens: Tok
     dtype = result_dtype([jax.ShapeDtypeStruct((), part.dtype) for part in logits])
     sources = tuple(to_source(part, dtype, live) for part in logits)
     shard = Shard(Batch(sources, live), axes, task.vocab_size, task.implementation, live)
-    rows = (
-        {} if temperature is None else {"temperature": jnp.where(temperature > 0, temperature, jnp.nan).astype(dtype)}
-    )
+    rows = {}
+    if temperature is not None:
+        # As a compile-time constant it would be folded into the soft-cap, and change the last bit.
+        rows["temperature"] = lax.optimization_barrier(jnp.where(temperature > 0, temperature.astype(dtype), jnp.nan))
     size = sources[0].size
     padded = shard.token_count < size * (lax.axis_size(axes) if axes else 1)
     columns = {"valid": shard.tokens_of(jnp.arange(size)) >= 0} if padded else {}

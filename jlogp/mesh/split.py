@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jlogp.axes import Axes, as_spec, automatic, mesh_of
 from jlogp.layout import VocabLayout
-from jlogp.logits import LazyLogits, Logits, explicit_layout, map_parts
+from jlogp.logits import LazyLogits, Logits, explicit_layout, map_parts, vocabulary_parts
 from jlogp.mesh import unchecked
 from jlogp.mesh.chunks import map_chunks
 from jlogp.mesh.shard import Task, Tokens, run_on_shard, spread
@@ -35,7 +35,7 @@ def run(task: Task, logits: tuple[Logits, ...], tokens: Tokens, shared: Any = No
         _check_layout(task, mesh, manual)
         return _unsplit(task, manual, logits, tokens, shared)
     if any(isinstance(part, LazyLogits) and part.head_fn for part in logits):
-        return map_chunks(lambda *chunk: run(task, *chunk, shared), logits, tokens, _size(mesh, free))
+        return map_chunks(functools.partial(run, task, shared=shared), logits, tokens, _size(mesh, free))
     named = tuple(axis for axis in task.vocab_axes if axis in free)
     found = [] if task.vocab_axes else [axes for part in logits if (axes := explicit_layout(part)[1])]
     vocab = found[0] if found else named
@@ -67,8 +67,7 @@ def _manual_axes(logits: tuple[Logits, ...], axes: Axes) -> Axes:
         return manual
     # An array that shard_map has replicated is the whole vocabulary, not a shard of it.
     heads: list[Any] = [part.head_fn for part in logits if isinstance(part, LazyLogits)]
-    for part in logits:
-        map_parts(lambda x, _, vocab: vocab is None or heads.append(x), part)
+    heads += [x for part in logits for x, _ in vocabulary_parts(part)]
     return tuple(axis for axis in manual if axis in varying_axes(heads))
 
 

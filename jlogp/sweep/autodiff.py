@@ -84,14 +84,16 @@ def _sweep(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Jacobian | fu
     if batch.predict is not None and batch.sources[0].has_matrix and any(split(batch, zeros)[1]):
         return fused.forward(job, batch, zeros)
     names = tuple(map(tuple, zeros))
-    return forward(job, batch, partials(job.statistic, names) if _head_is_frozen(batch, zeros) else ())
+    return forward(job, batch, partials(job.statistic, names) if _head_is_frozen(job, batch, zeros) else ())
 
 
-def _head_is_frozen(batch: Batch, zeros: Grads) -> bool:
+def _head_is_frozen(job: Job, batch: Batch, zeros: Grads) -> bool:
     """Whether every gradient asked for is a row's own, so that the forward sweep can accumulate it."""
     rows, columns = split(batch, zeros)
     heads = [source for source, group in zip(batch.sources, rows, strict=True) if group]
     few_picks = batch.ids is None or is_few(batch.ids.shape[1], batch.sources[0])
+    if batch.sources[0].head_fn is not None:
+        return job.relative and not any(columns)
     return not any(columns) and few_picks and all(source.has_matrix for source in heads)
 
 
@@ -102,7 +104,7 @@ def _sweep_back(job: Job, batch: Batch, zeros: Grads, jacobian: Jacobian | fused
     if not jacobian or (not job.statistic.score_is_loss and any(ct.weighted is not None for ct in sums)):
         return backward(job, batch, zeros)
     grads = tuple({name: jnp.zeros_like(x, batch.dtype) for name, x in group.items()} for group in zeros)
-    if batch.cotangents.picked is not None:
+    if batch.cotangents.picked is not None and batch.sources[0].has_matrix:
         grads = _take_back(batch, grads, None)
     for partial, derivative in jacobian.items():
         if (ct := getattr(sums[partial.of], partial.field)) is not None:

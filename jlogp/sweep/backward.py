@@ -58,11 +58,10 @@ def pull_back(job: Job, tile: Batch, raws: Sequence[Array], like: Grads) -> Grad
 
 def with_cotangents(batch: Batch, summary: Summary, cotangents: Summary) -> Batch:
     """The batch for the backward pass, where a row with no cotangent is not live."""
-    sums = tuple(ct._replace(peak=None) for ct in cotangents.moments)
     live = jnp.zeros_like(batch.live)
-    for ct in jax.tree.leaves((sums, cotangents.picked)):
+    for ct in jax.tree.leaves(([ct[1:] for ct in cotangents.moments], cotangents.picked)):
         live |= (ct != 0).any(axis=range(1, ct.ndim))
-    sums = tuple(ct._replace(peak=true.peak) for ct, true in zip(sums, summary.moments, strict=True))
+    sums = tuple(ct._replace(peak=true.peak) for ct, true in zip(cotangents.moments, summary.moments, strict=True))
     ids = batch.ids if summary.ids is None else summary.ids
     return dataclasses.replace(
         batch, live=batch.live & live, ids=ids, cotangents=Summary(sums, cotangents.picked, None)

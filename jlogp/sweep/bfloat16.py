@@ -28,5 +28,6 @@ def round_to(x: Array, dtype: jnp.dtype) -> Array:
 
 
 def _upper_half(x: Array) -> Array:
-    bits = lax.bitcast_convert_type(lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7), jnp.uint32)
-    return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return lax.bitcast_convert_type(jnp.where(jnp.isnan(x), 0x7FC0, nearest_even).astype(jnp.uint16), jnp.bfloat16)

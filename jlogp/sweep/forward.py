@@ -19,7 +19,7 @@ Names = tuple[tuple[str, ...], ...]  # For each source, the arrays that are diff
 
 class Summary(NamedTuple):
     moments: tuple[Moments, ...]  # For each source. The first leaves out the picked columns.
-    picked: Array | None  # [N, K] final logits; 0 for a negative id
+    picked: Any  # [N, K] final logits; 0 for a negative id
     ids: Array | None  # [N, K] what `Job.choose` chose
 
 
@@ -31,6 +31,8 @@ class Job:
     # Replaces the batch's ids, given whole rows of logits and `Batch.given`.
     choose: Callable[[Array, Any], Array] | None = None
     implementation: str | None = None
+    # The one pick and the total are read only through their ratio, so one derivative can serve both.
+    relative: bool = False
 
 
 class Partial(NamedTuple):
@@ -67,10 +69,11 @@ def forward(job: Job, batch: Batch, wanted: Sequence[Partial] = ()) -> tuple[Sum
         summary, logits = absorb(job, tile, raws, state[0])
         jacobian = _rescale(job.statistic, state[1], state[0].moments, summary.moments)
         for partial in wanted:
-            jacobian[partial] += _derivative(job.statistic, tile, raws, logits, summary.moments, partial)
+            jacobian[partial] += _derivative(job, tile, raws, logits, summary.moments, partial)
         return (summary, jacobian), no_grads
 
-    tokens, no_grads = len(batch.live), tuple({} for _ in batch.sources)
+    tokens = len(batch.live)
+    no_grads: Grads = tuple({} for _ in batch.sources)
     whole_rows = job.choose is not None or (batch.ids is not None and batch.ids.shape[1] > 256)
     summary, jacobian = on_platform(
         lambda plan: vary_like(walk(step, batch, plan, start, start(tokens), no_grads)[0], batch),
@@ -92,7 +95,7 @@ def _array_picks(batch: Batch, ids: Array) -> Array:
 
 def empty_summary(job: Job, batch: Batch, rows: int) -> Summary:
     picked = None if batch.ids is None else jnp.zeros((rows, batch.ids.shape[1]), batch.dtype)
-    ids = None if job.choose is None else jnp.zeros_like(picked, jnp.int32)
+    ids = None if job.choose is None or picked is None else jnp.zeros(picked.shape, jnp.int32)
     return Summary(moments.empty(job.statistic, rows, batch.dtype), picked, ids)
 
 
@@ -119,7 +122,7 @@ def _rescale(statistic: Statistic, jacobian: Jacobian, old: Sequence[Moments], n
 
 
 def _derivative(
-    statistic: Statistic,
+    job: Job,
     tile: Batch,
     raws: Sequence[Array],
     logits: Sequence[Array],
@@ -128,6 +131,9 @@ def _derivative(
 ) -> Array:
     seeds = [Moments(m.peak, None, None) for m in current]
     seeds[partial.of] = seeds[partial.of]._replace(**{partial.field: jnp.ones_like(current[0].peak)})
-    dz = moments.cotangent(statistic, partial.source, logits, seeds, tile.given)
+    dz = moments.cotangent(job.statistic, partial.source, logits, seeds, tile.given)
+    if tile.sources[0].head_fn is not None and tile.ids is not None:
+        # A pick's own derivative would cost a head function another matmul. The job is `relative` and the row whole.
+        dz = picks.add(dz, tile.ids, -current[0].total[:, None])
     everyone = jnp.ones(len(dz), bool)  # Rows do not mix here, and the walk drops those that are not live.
     return tile.sources[partial.source].pull_back(raws[partial.source], dz, everyone, (partial.name,))[partial.name]

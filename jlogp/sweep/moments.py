@@ -10,10 +10,13 @@ from jax import Array, lax
 
 
 class Moments(NamedTuple):
-    """Sums over some columns of `e = exp(z - peak)`. The peak is a constant to autodiff."""
+    """Sums over some columns of `e = exp(z - peak)`. The peak is a constant to autodiff.
+
+    The same tuple holds the sums' derivatives and cotangents, with None for one that is zero.
+    """
 
     peak: Array
-    total: Array  # sum(e)
+    total: Any  # sum(e)
     weighted: Array | None  # sum(e * score), where the statistic has a score
 
 

@@ -62,6 +62,7 @@ def _with_plan(run: Callable[[Plan], T], batch: Batch, ids: Array) -> T:
 def _row_tiles(rows: Batch) -> Source:
     """A stack of `[1, K]` tiles."""
     (source,) = rows.sources
+    assert rows.ids is not None
 
     def tile(row: Arrays, ids: Array) -> Source:
         columns = {name: _take(x, ids, VOCAB_AXIS[name]) for name, x in source.columns.items()}

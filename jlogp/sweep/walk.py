@@ -57,7 +57,7 @@ class Batch:
 class Blocks(NamedTuple):
     """The live rows, moved to the front."""
 
-    index: Array  # [blocks, rows] the row in each slot; N in an empty one
+    rows: Array  # [blocks, rows] the row in each slot; N in an empty one
     slot: Array  # [N] the slot of each live row
     filled: Array  # how many blocks hold a live row
 
@@ -102,7 +102,7 @@ def map_rows(
     blocks = live_blocks(batch, min(rows, len(batch.live)))
 
     def body(i: Array, state: tuple[State, Carry]) -> tuple[State, Carry]:
-        index = blocks.index[i]
+        index = blocks.rows[i]
         results, carry = fn(batch.take_rows(index), state[1])
         put = lambda out, x: out.at[index].set(x.astype(out.dtype), mode="drop", wrap_negative_indices=False)  # noqa: E731
         return jax.tree.map(put, state[0], results), carry
@@ -166,14 +166,14 @@ def _columns_then_rows(
     def column_window(window: Batch, first: Array | int, carry: tuple[State, Grads]) -> tuple[State, Grads]:
         def tile(i: Array, carry: tuple[State, Grads]) -> tuple[State, Grads]:
             state = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * rows, rows), carry[0])
-            state, grads = step(window.take_rows(blocks.index[i]), state)
+            state, grads = step(window.take_rows(blocks.rows[i]), state)
             states = jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, i * rows, 0), carry[0], state)
             return states, jax.tree.map(jnp.add, carry[1], grads)
 
         states, sums = _loop(blocks.filled, tile, (carry[0], zero_sums(window, column_grads)))
         return states, put_columns(carry[1], sums, first)
 
-    states, grads = fold_columns(column_window, batch, plan.columns, (start(blocks.index.size), column_grads))
+    states, grads = fold_columns(column_window, batch, plan.columns, (start(blocks.rows.size), column_grads))
     states = jax.tree.map(lambda x: _gather(blocks.slot, x), states)
     return where_live(batch.live, states, blank), grads
 
