@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 import jlogp
-from tests.oracle import Problem, check, check_stats, plain_stats_on
+from tests.oracle import Problem, check, check_stats, plain_stats, plain_stats_on
 
 HEADS = ["array", "kernel", "embedding", "head_fn"]
 EVERYTHING = {"bias": True, "softcap": 4.0, "temperature": 2, "masked": True, "vocab_size": 30}

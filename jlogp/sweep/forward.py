@@ -106,7 +106,7 @@ def absorb(job: Job, tile: Batch, raws: Sequence[Array], summary: Summary) -> tu
     ids, picked = tile.ids if chosen is None else chosen, summary.picked
     if ids is not None and picked is not None:
         picked = picks.take(logits[0], ids, picked)
-        logits[0] = picks.ban(logits[0], ids)
+        logits[0] = picks.ban(logits[0], ids, None if chosen is None else picked)
     return Summary(moments.absorb(job.statistic, summary.moments, logits, tile.given), picked, chosen), logits
 
 

@@ -14,10 +14,12 @@ def take(z: Array, ids: Array, picked: Array) -> Array:
     return jnp.where(inside, values.astype(picked.dtype), picked)
 
 
-def ban(z: Array, ids: Array) -> Array:
+def ban(z: Array, ids: Array, picked: Array | None = None) -> Array:
+    """-inf in the picked columns. Made from `picked`, it is written after they were read, and so in place."""
     if ids.shape[1] == 1:
         return jnp.where(lax.broadcasted_iota(jnp.int32, z.shape, 1) == ids, -jnp.inf, z)
-    return z.at[jnp.arange(len(z))[:, None], ids].set(-jnp.inf, mode="drop", wrap_negative_indices=False)
+    banned = -jnp.inf if picked is None else jnp.minimum(picked, -jnp.inf).astype(z.dtype)
+    return z.at[jnp.arange(len(z))[:, None], ids].set(banned, mode="drop", wrap_negative_indices=False)
 
 
 def add(dz: Array, ids: Array, d_picked: Array) -> Array:

@@ -35,7 +35,6 @@ CPU = Platform((128, 512), 2**19, 2**22, 5 * 2**18, 10 * 2**20, 2**20, 7 * 2**24
 ACCELERATOR = Platform((512, 2048), 2**25, 2**26, 2**26, 2**26, 2**25, 7 * 2**24, columns_outer=False)
 
 LANES = 128
-WIDE = 2
 
 
 def on_platform(run: Callable[[Plan], T], choose: Callable[[Platform], Plan]) -> T:
@@ -52,7 +51,7 @@ def tiles(platform: Platform, sources: Sequence[Source], tokens: int, *, whole_r
         return Plan(_block(platform.array_block // size, tokens, least=2), size)
     if whole_rows or any(source.head_fn for source in sources):
         # A head's gradient is added to an f32 copy of it once a block, which larger blocks repay.
-        budget = platform.wide_block * (8 if head_grad else WIDE if whole_rows else 1)
+        budget = platform.wide_block * (8 if head_grad else 2 if whole_rows else 1)
         return Plan(_block(budget // size, tokens, least=8), size)
     least, most = platform.rows
     rows = _block(min(tokens // 4, most), tokens, least=least)
