@@ -1,12 +1,13 @@
 """LoRA layers, all of rank 16. The cells:
 
-head                                  an adapter on a frozen head, with its gradients, against the plain formula
+head/{logprobs,loss}                  an adapter on a frozen head, with its gradients, against the plain formula
 single/{long,decode}/{forward,grad}   LoRADense against nnx.LoRALinear, at 4096 x 4096
 mixed/{long,packed,decode...}/...     32 adapters in one batch at 4096 x 4096, against one adapter and other ways to mix
-memory                                the head cell's scratch memory at D 2304 and V 256,000, by compiling only
+memory                                the head cells' scratch memory at D 2304 and V 256,000, by compiling only
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -62,11 +63,21 @@ def fused_logprobs(head, hidden, labels):
     return jlogp.token_logprobs(head(hidden), labels)
 
 
+def fused_loss(head, hidden, labels):
+    return jlogp.token_loss(lambda stats: stats.logprobs, head(hidden), labels)[0]
+
+
 def plain_logprobs(head, hidden, labels):
     product = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
     weight = head.base.embedding[...].T if isinstance(head.base, nnx.Embed) else head.base.kernel[...]
     logits = product(hidden, weight) + product(product(hidden, head.lora_a[...]), head.lora_b[...])
     return jnp.take_along_axis(logits, labels[:, None], -1)[:, 0] - jax.nn.logsumexp(logits, -1)
+
+
+HEAD_CALLS = {
+    "logprobs": (fused_logprobs, plain_logprobs),
+    "loss": (fused_loss, lambda *arguments: plain_logprobs(*arguments).sum()),
+}
 
 
 def make_head(batch: Batch, layout: str) -> LoRAHead:
@@ -81,10 +92,11 @@ def make_head(batch: Batch, layout: str) -> LoRAHead:
     )
 
 
-def head_ways(batch: Batch, layout: str) -> dict[str, Way]:
+def head_ways(batch: Batch, layout: str, call: str) -> dict[str, Way]:
+    ours, theirs = HEAD_CALLS[call]
     heads = {name: make_head(batch, name) for name in ("embedding", "kernel")}
-    plain = {f"plain/{name}": way(plain_logprobs, head, batch.hidden, batch.labels) for name, head in heads.items()}
-    return {"jlogp": way(fused_logprobs, heads[layout], batch.hidden, batch.labels)} | plain
+    plain = {f"plain/{name}": way(theirs, head, batch.hidden, batch.labels) for name, head in heads.items()}
+    return {"jlogp": way(ours, heads[layout], batch.hidden, batch.labels)} | plain
 
 
 @functools.cache
@@ -131,9 +143,9 @@ def mixed_ways(dtype: jnp.dtype, name: str, grad: bool) -> dict[str, Way]:
 
 def cells(flags) -> Iterator[tuple[str, Callable[[], dict[str, Way]]]]:
     dtype, modes = workload.DTYPES[flags.dtype], {"forward": False, "grad": True}
-    for shape in flags.shape:
-        name = f"head/{'x'.join(map(str, shape))}"
-        yield name, lambda shape=shape: head_ways(Batch(*shape, flags.dtype), flags.layout)
+    for shape, call in itertools.product(flags.shape, HEAD_CALLS):
+        name = f"head/{call}/{'x'.join(map(str, shape))}"
+        yield name, functools.partial(head_ways, Batch(*shape, flags.dtype), flags.layout, call)
     for name in ("long", "decode"):
         for mode, grad in modes.items():
             yield f"single/{name}/{mode}", functools.partial(single_ways, dtype, name, grad)
@@ -145,11 +157,11 @@ def cells(flags) -> Iterator[tuple[str, Callable[[], dict[str, Way]]]]:
 
 def print_memory(flags) -> None:
     rows = []
-    for tokens in (8192, 81_920):
-        ways = head_ways(Batch(tokens, 2304, 256_000, flags.dtype, abstract=True), flags.layout)
+    for call, tokens in itertools.product(HEAD_CALLS, (8192, 81_920)):
+        ways = head_ways(Batch(tokens, 2304, 256_000, flags.dtype, abstract=True), flags.layout, call)
         ours, *plain = (harness.scratch_bytes(way.fn, *way.args) / MIB for way in ways.values())
-        rows.append([f"{size:,.0f}" for size in (tokens, ours, 128 + 2 * 4 * tokens * 2304 / MIB, min(plain))])
-    print(harness.table(["Tokens", "jlogp, MiB", "Bound, MiB", "Plain, MiB"], rows))
+        rows.append([call, *(f"{n:,.0f}" for n in (tokens, ours, 128 + 2 * 4 * tokens * 2304 / MIB, min(plain)))])
+    print(harness.table(["Call", "Tokens", "jlogp, MiB", "Bound, MiB", "Plain, MiB"], rows))
 
 
 def main(argv: list[str]) -> None:

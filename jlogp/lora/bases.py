@@ -59,7 +59,7 @@ class MergedLinear(MergedHead, nnx.Linear):  # type: ignore[misc]
 Head = nnx.Linear | nnx.Embed | MergedHead
 
 
-def copy_of(layer: nnx.Module, kind: type | None = None, **changes: Any) -> Any:
+def copy_of(layer: nnx.Module, kind: type | None = None, /, **changes: Any) -> Any:
     """A new layer that shares every variable of `layer` but `changes`, so weights tied to it stay as they are."""
     copy = nnx.clone(layer, variables=False)
     copy.__class__ = kind or type(layer)

@@ -73,8 +73,7 @@ def _merged(path: str, layer: LoRALayer, slot: int | None, has_head: bool) -> nn
 def _as_linear(base: nnx.Embed, table: nnx.Variable) -> nnx.Linear:
     options: dict[str, Any] = {"use_bias": False, "dtype": base.dtype, "param_dtype": base.param_dtype}
     linear = nnx.Linear(base.features, base.num_embeddings, kernel_init=lambda *_: 0, rngs=nnx.Rngs(0), **options)
-    linear.kernel = parameter_like(table, table[...].T, lambda spec: spec[::-1])
-    return linear
+    return bases.copy_of(linear, kernel=parameter_like(table, table[...].T, lambda spec: spec[::-1]))
 
 
 @functools.partial(jax.jit, static_argnames="axes")

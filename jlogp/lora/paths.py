@@ -38,7 +38,8 @@ def replace(changes: Mapping[str, Any], sites: Mapping[str, Site]) -> None:
     for path, new in changes.items():
         site = sites[path]
         leaves, structure = jax.tree.flatten(vars(site.owner)[site.attribute], is_leaf=_is_node)
-        setattr(site.owner, site.attribute, structure.unflatten(new if x is site.module else x for x in leaves))
+        leaves = [new if leaf is site.module else leaf for leaf in leaves]
+        setattr(site.owner, site.attribute, jax.tree.unflatten(structure, leaves))
 
 
 def near_names(name: str, paths: Iterable[str]) -> str:

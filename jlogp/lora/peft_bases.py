@@ -36,7 +36,7 @@ def new_base_weights(view: PeftView, tensors: Mapping[str, np.ndarray], config: 
             raise ValueError(
                 f"{key} is tied to another weight in this model, but the file gives them different values."
             )
-        if not _same(form.to_file(old[...]), tensor):
+        if not _same(form.to_file(old[...]), tensor, shared):
             if shared:
                 raise ValueError(f"{key} changes a base weight, which all slots of a stack share. Load it alone.")
             new = parameter_like(old, value.astype(old.dtype))
@@ -99,9 +99,10 @@ def _is_transposed(view: PeftView, path: str, attribute: str, tensor: np.ndarray
     return config.fan_in_fan_out
 
 
-def _same(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Equal once one is rounded to the other's dtype, as when PEFT saves the unchanged table of a bf16 model."""
-    return np.array_equal(ours, theirs.astype(ours.dtype)) or np.array_equal(ours.astype(theirs.dtype), theirs)
+def _same(ours: np.ndarray, theirs: np.ndarray, allow_rounded: bool) -> bool:
+    """Whether loading changes nothing. A model that was trained in bf16 saves a rounded copy of an unchanged table."""
+    is_rounded_copy = allow_rounded and np.array_equal(ours.astype(theirs.dtype), theirs)
+    return is_rounded_copy or np.array_equal(ours, theirs.astype(ours.dtype))
 
 
 def _check_nothing_stale(view: PeftView, covered: Weights) -> None:

@@ -59,7 +59,7 @@ class Form:
             padded = np.zeros(self.shape, tensor.dtype)
             padded.swapaxes(0, self.token_axis)[self.tokens] = tensor.swapaxes(0, self.token_axis)
             tensor = padded
-        return tensor.reshape([self.model_shape[i] for i in self.order]).transpose(np.argsort(self.order))
+        return tensor.reshape([self.model_shape[i] for i in self.order]).transpose(np.argsort(self.order).tolist())
 
 
 class PeftView:

@@ -14,7 +14,7 @@ from jlogp.lora.paths import Site, near_names, replace, sites_of
 
 Model = TypeVar("Model", bound=nnx.Module)
 
-HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|logits_dense|unembed\w*)|head")
+HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|logits_dense|output_head|to_logits|unembed\w*)|head")
 CLASSIFIER = re.compile(r"(score|classifier|v_head|value_head)(\..*)?")
 PROJECTOR = re.compile(
     r"(.*\.)?(\w*projector\w*|merger\w*|deepstack_merger_list|connector|aligner|resampler|mlp1|embed_(vision|audio)"

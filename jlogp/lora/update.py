@@ -39,6 +39,8 @@ def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.Precision
     """`[..., F]` in the dtype of `x [..., D]`. Zero where the id is negative, and NaN where it is past the stack."""
     count, rank, features = stack.b.shape
     check_per_token("adapter_ids", ids, x.shape[:-1])
+    while ids.shape[-1:] == (1,):
+        ids = ids[..., 0]
     ids, shape = per_token(ids, x.shape[: ids.ndim]), (*x.shape[:-1], features)
     if x.size == 0:
         return jnp.zeros(shape, x.dtype)

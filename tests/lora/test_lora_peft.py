@@ -130,6 +130,16 @@ def test_slots_of_a_stack(tmp_path):
     assert_close(logprobs(alone), EXPECTED["patterns"], 1e-4)
 
 
+def test_swapping_a_slot_keeps_the_structure_and_reaches_views():
+    model = base()
+    load_peft(model, FIXTURES / "everything", slot=0, num_adapters=2)
+    view = with_adapters(model, 1)
+    before = jax.tree.structure(view), jax.tree.map(np.shape, jax.tree.leaves(view))
+    load_peft(model, FIXTURES / "tied_adapters", slot=1)
+    assert (jax.tree.structure(view), jax.tree.map(np.shape, jax.tree.leaves(view))) == before
+    assert_close(logprobs(view), EXPECTED["tied_adapters"], 1e-4)
+
+
 def test_a_second_load_leaves_nothing_of_the_first():
     model = base()
     load_peft(model, FIXTURES / "everything")

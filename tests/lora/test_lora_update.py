@@ -13,6 +13,7 @@ STACK = Stack(normal(0, COUNT, INPUTS, RANK), normal(1, COUNT, RANK, OUTPUTS), n
 SHAPES = {  # tokens and ids: one for each way of running
     "one id": ((2, 4), ()),
     "long sequences": ((5, 4), (5,)),
+    "unit axis": ((5, 4), (5, 1)),
     "few tokens": ((2, 1), (2,)),
     "one block each": ((7,), (7,)),
     "short sequences": ((20, 2), (20,)),
