@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +23,8 @@ from jlogp.sweep.walk import Batch, Grads, where_live
 
 def sweep(job: Job, batch: Batch) -> Summary:
     """Summarise each live row. The others get the summary of no columns."""
+    if kernel := _kernel(job):
+        kernel.check(job, batch)
     if not len(batch.live):
         return vary_like(empty_summary(job, batch, 0), batch)
     summary = _differentiable(Rule(functools.partial(_sweep, job), functools.partial(_sweep_back, job)), batch)
@@ -30,12 +34,16 @@ def sweep(job: Job, batch: Batch) -> Summary:
 def take(batch: Batch, implementation: str | None) -> Array:
     """The final logits of the columns `batch.ids`; 0 for a negative id or a row that is not live."""
     assert batch.ids is not None
-    few = batch.ids.size and is_few(batch.ids.shape[1], batch.sources[0])
-    summary = (
-        _differentiable(Rule(_take, _take_back), batch) if few else sweep(Job(Statistic(), None, implementation), batch)
-    )
+    job = Job(Statistic(), None, implementation)
+    few = batch.ids.size and is_few(batch.ids.shape[1], batch.sources[0]) and not _kernel(job)
+    summary = _differentiable(Rule(_take, _take_back), batch) if few else sweep(job, batch)
     assert summary.picked is not None
     return jnp.where(batch.ids >= 0, summary.picked, 0)
+
+
+def _kernel(job: Job) -> ModuleType | None:
+    """The sweeps that replace XLA's. They import Pallas, which is slow, and so wait until they are named."""
+    return importlib.import_module("jlogp.sweep.mosaic") if job.implementation == "mosaic_gpu" else None
 
 
 class Rule(NamedTuple):
@@ -81,10 +89,11 @@ def _differentiable(rule: Rule, batch: Batch) -> Summary:
 
 
 def _sweep(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Jacobian | fused.Guess]:
+    kernel = _kernel(job)
     if batch.predict is not None and batch.sources[0].has_matrix and any(split(batch, zeros)[1]):
-        return fused.forward(job, batch, zeros)
-    names = tuple(map(tuple, zeros))
-    return forward(job, batch, partials(job.statistic, names) if _head_is_frozen(job, batch, zeros) else ())
+        return (kernel.predicting if kernel else fused.forward)(job, batch, zeros)
+    names, run = tuple(map(tuple, zeros)), kernel.forward if kernel else forward
+    return run(job, batch, partials(job.statistic, names) if _head_is_frozen(job, batch, zeros) else ())
 
 
 def _head_is_frozen(job: Job, batch: Batch, zeros: Grads) -> bool:
@@ -98,11 +107,12 @@ def _head_is_frozen(job: Job, batch: Batch, zeros: Grads) -> bool:
 
 
 def _sweep_back(job: Job, batch: Batch, zeros: Grads, jacobian: Jacobian | fused.Guess) -> Grads:
+    exact = functools.partial(kernel.backward if (kernel := _kernel(job)) else backward, job, batch, zeros)
     if isinstance(jacobian, fused.Guess):
-        return fused.backward(batch, zeros, jacobian, lambda: backward(job, batch, zeros))
+        return fused.backward(batch, zeros, jacobian, exact)
     sums = batch.cotangents.moments
     if not jacobian or (not job.statistic.score_is_loss and any(ct.weighted is not None for ct in sums)):
-        return backward(job, batch, zeros)
+        return exact()
     grads = tuple({name: jnp.zeros_like(x, batch.dtype) for name, x in group.items()} for group in zeros)
     if batch.cotangents.picked is not None and batch.sources[0].has_matrix:
         grads = _take_back(batch, grads, None)

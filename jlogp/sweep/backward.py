@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,20 +17,26 @@ from jlogp.sweep.walk import Batch, Grads, walk
 
 def backward(job: Job, batch: Batch, zeros: Grads) -> Grads:
     """Gradients shaped and typed as `zeros`. `batch.cotangents` is a Summary of them, but with the true peaks."""
+
+    def gradients(tile: Batch) -> Grads:
+        return pull_back(job, tile, [source.raw() for source in tile.sources], zeros)
+
+    return on_platform(functools.partial(walk_back, gradients, batch, zeros), functools.partial(_plan, batch, zeros))
+
+
+def walk_back(gradients: Callable[[Batch], Grads], batch: Batch, zeros: Grads, plan: Plan) -> Grads:
+    """The sum of every tile's `gradients`."""
     row_zeros, column_zeros = split(batch, zeros)
 
     def start(rows: int) -> Grads:
         return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), batch.dtype), row_zeros)
 
     def step(tile: Batch, sums: Grads) -> tuple[Grads, Grads]:
-        rows, columns = split(tile, pull_back(job, tile, [source.raw() for source in tile.sources], zeros))
+        rows, columns = split(tile, gradients(tile))
         return jax.tree.map(jnp.add, sums, rows), columns
 
-    def run(plan: Plan) -> Grads:
-        rows, columns = walk(step, batch, plan, start, row_zeros, column_zeros)
-        return join(jax.tree.map(vary_like, (rows, columns), (row_zeros, column_zeros)))
-
-    return on_platform(run, functools.partial(_plan, batch, zeros))
+    rows, columns = walk(step, batch, plan, start, row_zeros, column_zeros)
+    return join(jax.tree.map(vary_like, (rows, columns), (row_zeros, column_zeros)))
 
 
 def _plan(batch: Batch, zeros: Grads, platform: Platform) -> Plan:
@@ -39,21 +45,24 @@ def _plan(batch: Batch, zeros: Grads, platform: Platform) -> Plan:
     if names == {"logits"} and one_pick and all(source.is_array for source in batch.sources):
         return Plan(tokens, batch.size)  # Elementwise: one read and one write, with nothing in between.
     head_grad = any(split(batch, zeros)[1])
-    return tiles(platform, batch.sources, tokens, whole_rows="logits" in names, head_grad=head_grad)
+    return tiles(platform, batch.sources, tokens, whole_rows="logits" in names, head_grad=head_grad, backward=True)
 
 
 def pull_back(job: Job, tile: Batch, raws: Sequence[Array], like: Grads) -> Grads:
     """One tile's part of the gradients that `like` names."""
+    parts = zip(tile.sources, raws, cotangents(job, tile, raws), like, strict=True)
+    return tuple(source.pull_back(raw, dz, tile.live, tuple(names)) for source, raw, dz, names in parts)
+
+
+def cotangents(job: Job, tile: Batch, raws: Sequence[Array]) -> list[Array]:
+    """The gradient of each source's final logits."""
     logits = [source.finish(raw) for source, raw in zip(tile.sources, raws, strict=True)]
     if tile.ids is not None:
         logits[0] = picks.ban(logits[0], tile.ids)
-    grads = []
-    for i, (source, raw, names) in enumerate(zip(tile.sources, raws, like, strict=True)):
-        dz = moments.cotangent(job.statistic, i, logits, tile.cotangents.moments, tile.given)
-        if i == 0 and tile.ids is not None and tile.cotangents.picked is not None:
-            dz = picks.add(dz, tile.ids, tile.cotangents.picked)
-        grads.append(source.pull_back(raw, dz, tile.live, tuple(names)) if names else {})
-    return tuple(grads)
+    dzs = [moments.cotangent(job.statistic, i, logits, tile.cotangents.moments, tile.given) for i in range(len(raws))]
+    if tile.ids is not None and tile.cotangents.picked is not None:
+        dzs[0] = picks.add(dzs[0], tile.ids, tile.cotangents.picked)
+    return dzs
 
 
 def with_cotangents(batch: Batch, summary: Summary, cotangents: Summary) -> Batch:

@@ -1,16 +1,17 @@
 """The forward sweep: each row's picks and moments and, for a frozen head, their derivatives."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jlogp.sweep import moments, picks
 from jlogp.sweep.bfloat16 import move
 from jlogp.sweep.moments import Moments, Statistic
-from jlogp.sweep.plan import on_platform, tiles
+from jlogp.sweep.plan import Plan, Platform, on_platform, tiles
 from jlogp.sweep.varying import vary_like
 from jlogp.sweep.walk import Batch, Grads, walk
 
@@ -64,9 +65,9 @@ def forward(job: Job, batch: Batch, wanted: Sequence[Partial] = ()) -> tuple[Sum
         jacobian = {p: jnp.zeros((rows, *shape), batch.dtype) for p, shape in shapes.items()}
         return empty_summary(job, batch, rows), jacobian
 
-    def step(tile: Batch, state: tuple[Summary, Jacobian]) -> tuple[tuple[Summary, Jacobian], Grads]:
+    def step(plan: Plan, tile: Batch, state: tuple[Summary, Jacobian]) -> tuple[tuple[Summary, Jacobian], Grads]:
         raws = [source.raw() for source in tile.sources]
-        summary, logits = absorb(job, tile, raws, state[0])
+        summary, logits = absorb(job, tile, raws, state[0], one_read=plan.one_read)
         jacobian = _rescale(job.statistic, state[1], state[0].moments, summary.moments)
         for partial in wanted:
             jacobian[partial] += _derivative(job, tile, raws, logits, summary.moments, partial)
@@ -74,15 +75,26 @@ def forward(job: Job, batch: Batch, wanted: Sequence[Partial] = ()) -> tuple[Sum
 
     tokens = len(batch.live)
     no_grads: Grads = tuple({} for _ in batch.sources)
-    whole_rows = job.choose is not None or (batch.ids is not None and batch.ids.shape[1] > 256)
     summary, jacobian = on_platform(
-        lambda plan: vary_like(walk(step, batch, plan, start, start(tokens), no_grads)[0], batch),
-        lambda platform: tiles(platform, batch.sources, tokens, whole_rows=whole_rows, head_grad=False),
+        lambda plan: vary_like(
+            walk(functools.partial(step, plan), batch, plan, start, start(tokens), no_grads)[0], batch
+        ),
+        functools.partial(_plan, job, batch),
     )
     if batch.sources[0].is_array and batch.ids is not None and job.choose is None:
         # The loop's picks are then dead code, and with one reader fewer a block is gathered and masked in one pass.
         summary = summary._replace(picked=_array_picks(batch, batch.ids))
     return summary, jacobian
+
+
+def _plan(job: Job, batch: Batch, platform: Platform) -> Plan:
+    tokens, count = len(batch.live), 0 if batch.ids is None else batch.ids.shape[1]
+    one_read = platform.one_read and len(batch.sources) == 1
+    if one_read and job.choose is None and count <= 1 and batch.sources[0].is_array:
+        plan = Plan(tokens, batch.size)  # One fused reduction, with nothing in between and no loop.
+    else:
+        plan = tiles(platform, batch.sources, tokens, whole_rows=job.choose is not None or count > 256, head_grad=False)
+    return plan._replace(one_read=one_read)
 
 
 def _array_picks(batch: Batch, ids: Array) -> Array:
@@ -99,7 +111,9 @@ def empty_summary(job: Job, batch: Batch, rows: int) -> Summary:
     return Summary(moments.empty(job.statistic, rows, batch.dtype), picked, ids)
 
 
-def absorb(job: Job, tile: Batch, raws: Sequence[Array], summary: Summary) -> tuple[Summary, list[Array]]:
+def absorb(
+    job: Job, tile: Batch, raws: Sequence[Array], summary: Summary, *, one_read: bool = False
+) -> tuple[Summary, list[Array]]:
     """Merge a tile into the summary. Also returns its final logits, with the picks banned."""
     logits = [source.finish(raw) for source, raw in zip(tile.sources, raws, strict=True)]
     chosen = None if job.choose is None else job.choose(logits[0].astype(tile.dtype), tile.given)
@@ -107,7 +121,12 @@ def absorb(job: Job, tile: Batch, raws: Sequence[Array], summary: Summary) -> tu
     if ids is not None and picked is not None:
         picked = picks.take(logits[0], ids, picked)
         logits[0] = picks.ban(logits[0], ids, None if chosen is None else picked)
-    return Summary(moments.absorb(job.statistic, summary.moments, logits, tile.given), picked, chosen), logits
+    anywhere = functools.partial(moments.absorb, job.statistic, summary.moments, logits, tile.given)
+    # The largest groups whose peaks XLA computes inside the reduction, rather than store.
+    group = 8 if tile.sources[0].rows.get("logits", logits[0]).itemsize == 2 else 2
+    on_gpu = functools.partial(moments.absorb_in_one_read, job.statistic, summary.moments[0], logits[0], group)
+    merged = lax.platform_dependent(cuda=on_gpu, default=anywhere) if one_read else anywhere()
+    return Summary(merged, picked, chosen), logits
 
 
 def _rescale(statistic: Statistic, jacobian: Jacobian, old: Sequence[Moments], new: Sequence[Moments]) -> Jacobian:

@@ -5,8 +5,9 @@ tokens, or a second use of the statistics, costs time and never accuracy.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax import Array, lax
 
 from jlogp.sweep.backward import join, pull_back, split, with_cotangents
 from jlogp.sweep.forward import Job, Summary, absorb, empty_summary
+from jlogp.sweep.forward import forward as plain_forward
 from jlogp.sweep.plan import Plan, on_platform, stashed_tiles
 from jlogp.sweep.source import VOCAB_AXIS
 from jlogp.sweep.varying import vary_like
@@ -25,31 +27,48 @@ class Guess(NamedTuple):
     live: Array
     cotangents: Summary
     grads: Grads  # Not rounded yet.
+    made: Array  # False on a platform where guessing does not pay. XLA folds this constant, and drops the rest.
+
+
+# (a block of rows, their summary) -> the block with predicted cotangents
+Predictor = Callable[[Batch, Summary], Batch]
 
 
 def forward(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Guess]:
-    """`batch.predict(summary)` gives the cotangents of all rows' summaries, each from that row's alone."""
+    def run(batch: Batch, predictor: Predictor, blank: tuple[Summary, Grads], sums: Grads, plan: Plan | None) -> Any:
+        if plan is None:
+            return (plain_forward(job, batch)[0], blank[1]), sums, vary_like(jnp.array(False), batch)
+
+        def block(rows: Batch, carry: tuple[Grads, Array]) -> tuple[tuple[Summary, Grads], tuple[Grads, Array]]:
+            summary, stash = _stash(job, rows, plan.columns, carry[1])
+            row_grads, sums = _gradients(job, predictor(rows, summary), plan.columns, stash, zeros, carry[0])
+            return (summary, row_grads), (sums, stash)
+
+        stash = vary_like(lax.empty((-(-batch.size // plan.columns), plan.rows, plan.columns), batch.dtype), batch)
+        results, (sums, _) = map_rows(block, batch, plan.rows, blank, (sums, stash))
+        return results, sums, vary_like(jnp.array(True), batch)
+
+    choose = functools.partial(stashed_tiles, sources=batch.sources, tokens=len(batch.live))
+    return guess(job, batch, zeros, lambda *args: on_platform(functools.partial(run, *args), choose))
+
+
+def guess(job: Job, batch: Batch, zeros: Grads, run: Callable[..., Any]) -> tuple[Summary, Guess]:
+    """`run(batch, predictor, blank, sums)` gives the rows' summary and gradients, the columns', and `Guess.made`.
+
+    `batch.predict(summary)` gives the cotangents of all rows' summaries, each from that row's alone.
+    """
     predict, tokens = batch.predict, len(batch.live)
     batch = dataclasses.replace(batch, given=vary_like(jnp.arange(tokens), batch))
     blank = vary_like(empty_summary(job, batch, tokens), batch)
     row_zeros, column_zeros = jax.tree.map(lambda x: x.astype(batch.dtype), split(batch, zeros))
 
-    def run(plan: Plan) -> tuple[Summary, Grads]:
-        def block(rows: Batch, carry: tuple[Grads, Array]) -> tuple[tuple[Summary, Grads], tuple[Grads, Array]]:
-            summary, stash = _stash(job, rows, plan.columns, carry[1])
-            index = jnp.where(rows.live, rows.given, tokens)
-            everyone = jax.tree.map(lambda whole, x: whole.at[index].set(x, mode="drop"), blank, summary)
-            rows = with_cotangents(rows, summary, jax.tree.map(lambda ct: ct[rows.given], predict(everyone)))
-            row_grads, sums = _gradients(job, rows, plan.columns, stash, zeros, carry[0])
-            return (summary, row_grads), (sums, stash)
+    def predictor(rows: Batch, summary: Summary) -> Batch:
+        index = jnp.where(rows.live, rows.given, tokens)
+        everyone = jax.tree.map(lambda whole, x: whole.at[index].set(x, mode="drop"), blank, summary)
+        return with_cotangents(rows, summary, jax.tree.map(lambda ct: ct[rows.given], predict(everyone)))
 
-        stash = vary_like(lax.empty((-(-batch.size // plan.columns), plan.rows, plan.columns), batch.dtype), batch)
-        carry = zero_sums(batch, column_zeros), stash
-        (summary, row_grads), (sums, _) = map_rows(block, batch, plan.rows, (blank, row_zeros), carry)
-        return summary, join((row_grads, sums))
-
-    summary, grads = on_platform(run, lambda platform: stashed_tiles(platform, batch.sources, tokens))
-    return summary, Guess(summary, batch.live, predict(summary), grads)
+    (summary, row_grads), sums, made = run(batch, predictor, (blank, row_zeros), zero_sums(batch, column_zeros))
+    return summary, Guess(summary, batch.live, predict(summary), join((row_grads, sums)), made)
 
 
 def _stash(job: Job, rows: Batch, width: int, stash: Array) -> tuple[Summary, Array]:
@@ -88,4 +107,4 @@ def backward(batch: Batch, zeros: Grads, guess: Guess, exact: Callable[[], Grads
     scale = jnp.where(predicted.ravel()[largest] == 0, 0, real.ravel()[largest] / predicted.ravel()[largest])
     slack = 32 * jnp.finfo(batch.dtype).eps * jnp.abs(real).sum(axis=1, keepdims=True)
     scaled = lambda: jax.tree.map(lambda x, like: (scale * x).astype(like.dtype), guess.grads, zeros)  # noqa: E731
-    return lax.cond(jnp.all(jnp.abs(real - scale * predicted) <= slack), scaled, exact)
+    return lax.cond(guess.made & jnp.all(jnp.abs(real - scale * predicted) <= slack), scaled, exact)

@@ -1,6 +1,7 @@
 """The few numbers that stand for a row of logits, and the one rule that merges them across tiles and shards."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -100,6 +101,32 @@ def absorb(
         None if score is None else weigh(x, score).sum(axis=1) for x, score in zip(shifted, scores, strict=True)
     ]
     return add(rescale(statistic, moments, peaks), list(map(Moments, peaks, totals, weighted)))
+
+
+def absorb_in_one_read(statistic: Statistic, old: Moments, z: Array, group: int) -> tuple[Moments, ...]:
+    """`absorb` for one distribution on a GPU, where a tile is not in cache: the merge rule is itself the reduction.
+
+    A merge costs two exponentials, so columns are first summed about their own peak in groups of `group`.
+    """
+
+    def merge(a: Moments, b: Moments) -> Moments:
+        peaks = [jnp.maximum(a.peak, b.peak)]
+        return add(rescale(statistic, [a], peaks), rescale(statistic, [b], peaks))[0]
+
+    scalar = old.peak.dtype.type
+    nothing = Moments(jnp.finfo(scalar).min, scalar(0), None if old.weighted is None else scalar(0))
+    z = jnp.pad(z.astype(old.peak.dtype), ((0, 0), (0, -z.shape[1] % group)), constant_values=-jnp.inf)
+    parts = jnp.split(z, group, axis=1)
+    peak = functools.reduce(jnp.maximum, parts, nothing.peak)
+    shifted = [part - peak for part in parts]
+    weighted = None if old.weighted is None else sum(entropy_terms(x, jnp.exp(x)) for x in shifted)
+    groups = Moments(peak, sum(map(jnp.exp, shifted)), weighted)
+    return (merge(old, lax.reduce(groups, nothing, merge, (1,))),)
+
+
+def entropy_terms(shifted: Array, exponentials: Array) -> Array:
+    """`weigh` for the entropy's score, in two instructions."""
+    return exponentials * jnp.maximum(shifted, jnp.finfo(shifted.dtype).min)
 
 
 def shift(logits: Sequence[Array], peaks: Sequence[Array]) -> list[Array]:

@@ -14,10 +14,15 @@ def take(z: Array, ids: Array, picked: Array) -> Array:
     return jnp.where(inside, values.astype(picked.dtype), picked)
 
 
+def hits(z: Array, ids: Array) -> Array:
+    """Where a row's single pick is."""
+    return lax.broadcasted_iota(jnp.int32, z.shape, 1) == ids
+
+
 def ban(z: Array, ids: Array, picked: Array | None = None) -> Array:
     """-inf in the picked columns. Made from `picked`, it is written after they were read, and so in place."""
     if ids.shape[1] == 1:
-        return jnp.where(lax.broadcasted_iota(jnp.int32, z.shape, 1) == ids, -jnp.inf, z)
+        return jnp.where(hits(z, ids), -jnp.inf, z)
     banned = -jnp.inf if picked is None else jnp.minimum(picked, -jnp.inf).astype(z.dtype)
     return z.at[jnp.arange(len(z))[:, None], ids].set(banned, mode="drop", wrap_negative_indices=False)
 
@@ -25,5 +30,5 @@ def ban(z: Array, ids: Array, picked: Array | None = None) -> Array:
 def add(dz: Array, ids: Array, d_picked: Array) -> Array:
     """Add the picks' cotangents to a gradient that is zero in their columns."""
     if ids.shape[1] == 1:
-        return jnp.where(lax.broadcasted_iota(jnp.int32, dz.shape, 1) == ids, d_picked, dz)
+        return jnp.where(hits(dz, ids), d_picked, dz)
     return dz.at[jnp.arange(len(dz))[:, None], ids].add(d_picked, mode="drop", wrap_negative_indices=False)

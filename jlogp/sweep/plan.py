@@ -7,6 +7,7 @@ from jax import lax
 
 from jlogp.sweep.source import Source
 
+P = TypeVar("P")
 T = TypeVar("T")
 
 
@@ -14,6 +15,9 @@ class Plan(NamedTuple):
     rows: int
     columns: int
     columns_outer: bool = False
+    lengths: int = 0  # If not 0, the loop over blocks is compiled at this many fixed lengths, and one is chosen.
+    stack: int = 1  # How many blocks such a loop may join into one tile.
+    one_read: bool = False  # Whether tiles are too large for a cache, so that to read one twice takes twice as long.
 
 
 class Platform(NamedTuple):
@@ -25,19 +29,27 @@ class Platform(NamedTuple):
     array_block: int  # A block of array logits.
     wide_block: int  # A block of whole rows that come from a matmul.
     gathered: int  # Elements of the head gathered for one block of rows.
-    stash: int  # A block of whole rows, kept from the forward pass for its gradient.
+    stash: int | None  # A block of whole rows, kept from the forward pass for its gradient; None if that does not pay.
     columns_outer: bool
+    lengths: int = 0
+    stack: int = 1
+    one_read: bool = False
 
 
 # A tile and its window stay in cache, and the window is copied once for all rows.
 CPU = Platform((128, 512), 2**19, 2**22, 5 * 2**18, 10 * 2**20, 2**20, 7 * 2**24, columns_outer=True)
-# Few large matmuls. A loop of run-time length costs a GPU a round trip a step, so the one over rows is outermost.
-ACCELERATOR = Platform((512, 2048), 2**25, 2**26, 2**26, 2**26, 2**25, 7 * 2**24, columns_outer=False)
+# Few large matmuls. A loop of run-time length costs a GPU a round trip to the host a step, hence the fixed lengths.
+# A stash would be a few hundred rows, and to add their gradient to an f32 head takes longer than a fourth matmul.
+ACCELERATOR = Platform(
+    (512, 2048), 2**25, 2**25, 2**26, 2**26, 2**25, None, columns_outer=True, lengths=4, stack=4, one_read=True
+)
+# With the Hopper kernel, whose tiles in device memory are bf16. A whole block of rows takes 512 MiB at most.
+HOPPER = ACCELERATOR._replace(tile=2**26, wide_block=2**28)
 
 LANES = 128
 
 
-def on_platform(run: Callable[[Plan], T], choose: Callable[[Platform], Plan]) -> T:
+def on_platform(run: Callable[[P], T], choose: Callable[[Platform], P]) -> T:
     """Run with the plan of the platform that the program is lowered for."""
     cpu, accelerator = choose(CPU), choose(ACCELERATOR)
     if cpu == accelerator:
@@ -45,7 +57,15 @@ def on_platform(run: Callable[[Plan], T], choose: Callable[[Platform], Plan]) ->
     return lax.platform_dependent(cpu=lambda: run(cpu), default=lambda: run(accelerator))
 
 
-def tiles(platform: Platform, sources: Sequence[Source], tokens: int, *, whole_rows: bool, head_grad: bool) -> Plan:
+def tiles(
+    platform: Platform,
+    sources: Sequence[Source],
+    tokens: int,
+    *,
+    whole_rows: bool,
+    head_grad: bool,
+    backward: bool = False,
+) -> Plan:
     size = sources[0].size
     if all("logits" in source.rows for source in sources):
         return Plan(_block(platform.array_block // size, tokens, least=2), size)
@@ -56,22 +76,36 @@ def tiles(platform: Platform, sources: Sequence[Source], tokens: int, *, whole_r
     least, most = platform.rows
     rows = _block(min(tokens // 4, most), tokens, least=least)
     width = max(source.rows["hidden"].shape[1] for source in sources if "hidden" in source.rows)
-    columns = platform.tile // rows
+    # A forward tile has one shape whatever the mask, since a matmul's bits may depend on its shape.
+    stack = min(platform.stack, -(-tokens // rows)) if backward else 1
+    columns = platform.tile // (rows * stack)
     if head_grad or rows < tokens or columns * 8 < size:
         columns = min(columns, platform.window // max(width, 1))
     else:
         columns = size  # One small tile, and no copy of the head.
+    lengths = platform.lengths if rows < tokens or head_grad else 0
     if columns >= size:
-        return Plan(rows, size)
+        return Plan(rows, size, False, lengths, stack)
     # Windows of equal width leave the least overlap.
     steps = -(-size // max(columns // LANES * LANES, LANES))
-    return Plan(rows, min(-(-size // (steps * LANES)) * LANES, size), platform.columns_outer and rows < tokens)
+    columns = min(-(-size // (steps * LANES)) * LANES, size)
+    return Plan(rows, columns, platform.columns_outer and rows < tokens, lengths, stack)
 
 
-def stashed_tiles(platform: Platform, sources: Sequence[Source], tokens: int) -> Plan:
+def stashed_tiles(platform: Platform, sources: Sequence[Source], tokens: int) -> Plan | None:
     """The forward pass's windows, so that the sums have its bits, and as many rows as may be kept."""
+    if platform.stash is None:
+        return None
     columns = tiles(platform, sources, tokens, whole_rows=False, head_grad=False).columns
     return Plan(_block(min(platform.stash // sources[0].size, platform.rows[1]), tokens, least=8), columns)
+
+
+def kernel_rows(size: int, tokens: int, *, emits: bool) -> int:
+    """Rows for one launch of the Hopper kernel. It skips ignored ones itself; a matmul of what it `emits` cannot."""
+    if not emits:
+        return _block(8 * HOPPER.wide_block // size, tokens, least=HOPPER.rows[0])
+    least, most = HOPPER.rows
+    return _block(min(max(tokens // 4, least), most, HOPPER.wide_block // size), tokens, least=least // 2)
 
 
 def gathers(platform: Platform, source: Source, tokens: int, count: int) -> Plan:

@@ -97,7 +97,7 @@ class Source:
     def pull_back(self, raw: Array, dz: Array, used: Array, names: tuple[str, ...]) -> Arrays:
         """The gradients of the arrays in `names`, given that of `finish(raw)`. Only `used` rows take part."""
         others = tuple(name for name in names if name != "temperature")
-        grads = self.pull_back_raw(self.pull_back_finish(raw, dz, used), used, others)
+        grads = self.pull_back_raw(self.pull_back_finish(raw, dz, used), used, others) if others else {}
         if "temperature" in names:
             grads["temperature"] = -jnp.where(dz == 0, 0, dz * self.finish(raw)).sum(axis=1) / self.rows["temperature"]
         return grads
@@ -106,15 +106,19 @@ class Source:
         """The gradient of `raw`: exactly 0 for padding and for rows that are not `used`, whatever they hold."""
         if "temperature" in self.rows:
             dz = dz * (1 / self.rows["temperature"])[:, None]
+        return self.pull_back_softcap(raw, dz, used)
+
+    def pull_back_softcap(self, raw: Array, dz: Array, used: Array | None = None) -> Array:
+        """As `pull_back_finish`, but for the temperature, which is one factor for a whole row."""
         if self.softcap is not None:
             capped = jnp.tanh(raw * (1 / self.softcap))
             dz = dz * (1 - capped) * (1 + capped)
-        dz = jnp.where(used[:, None], dz, 0)
+        dz = dz if used is None else jnp.where(used[:, None], dz, 0)
         return jnp.where(self.columns["valid"][None], dz, 0) if "valid" in self.columns else dz
 
     def pull_back_raw(self, dz: Array, used: Array, names: tuple[str, ...]) -> Arrays:
         """The gradients of the arrays in `names`, given that of `raw()`."""
-        grads = {"logits": dz, "bias": dz.sum(axis=0)}
+        grads = {"logits": dz, "bias": dz.sum(axis=0, dtype=self.dtype)}
         for name in filter(self.columns.__contains__, FACTOR):
             x, matrix = self.rows[FACTOR[name]], self.columns[name]
             # bf16 has the range for small probabilities and a fast matmul; f16 lacks the range.

@@ -59,7 +59,13 @@ class Blocks(NamedTuple):
 
     rows: Array  # [blocks, rows] the row in each slot; N in an empty one
     slot: Array  # [N] the slot of each live row
-    filled: Array  # how many blocks hold a live row
+    filled: Array | int  # how many blocks hold a live row
+
+    def first(self, count: int, stack: int) -> "Blocks":
+        """The first `count` blocks, joined into equal ones of at most `stack`."""
+        joined = -(-count // stack)
+        index = jnp.pad(self.rows[:count], ((0, -count % joined), (0, 0)), constant_values=len(self.slot))
+        return Blocks(index.reshape(joined, -1), self.slot, joined)
 
 
 def live_blocks(batch: Batch, rows: int) -> Blocks:
@@ -93,10 +99,19 @@ def where_live(live: Array, tree: State, otherwise: State) -> State:
 
 
 def map_rows(
-    fn: Callable[[Batch, Carry], tuple[State, Carry]], batch: Batch, rows: int, blank: State, carry: Carry
+    fn: Callable[[Batch, Carry], tuple[State, Carry]],
+    batch: Batch,
+    rows: int,
+    blank: State,
+    carry: Carry,
+    *,
+    compact: bool = False,
 ) -> tuple[State, Carry]:
-    """`lax.map` over blocks of live rows, with a run-time length and a carry. Other rows stay as in `blank`."""
-    if len(batch.live) <= rows and not any(source.head_fn for source in batch.sources):
+    """`lax.map` over blocks of live rows, with a run-time length and a carry. Other rows stay as in `blank`.
+
+    With `compact`, the live rows move to the front even of a batch that is one block.
+    """
+    if len(batch.live) <= rows and not compact and not any(source.head_fn for source in batch.sources):
         results, carry = fn(batch, carry)
         return where_live(batch.live, results, blank), carry
     blocks = live_blocks(batch, min(rows, len(batch.live)))
@@ -119,7 +134,9 @@ def fold_columns(fn: Callable[[Batch, Array | int, Carry], Carry], batch: Batch,
     return lax.fori_loop(jnp.int32(0), jnp.int32(steps), body, vary_like(carry, batch))
 
 
-def _loop(count: Array, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+def _loop(count: Array | int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+    if isinstance(count, int):
+        return lax.fori_loop(0, count, body, carry)
     return lax.fori_loop(vary(jnp.int32(0), varying_axes(count)), count, body, carry)
 
 
@@ -142,7 +159,7 @@ def walk(
     `start(n)` is the first state of `n` rows. Returns each row's last state, typed as `blank`, and the column
     gradients summed over rows, typed as `column_grads`.
     """
-    if plan.columns < batch.size and (plan.columns_outer or jax.tree.leaves(column_grads)):
+    if plan.lengths or (plan.columns < batch.size and (plan.columns_outer or jax.tree.leaves(column_grads))):
         return _columns_then_rows(step, batch, plan, start, blank, column_grads)
 
     def row_block(block: Batch, sums: Grads) -> tuple[State, Grads]:
@@ -160,8 +177,28 @@ def _columns_then_rows(
     step: Step[State], batch: Batch, plan: Plan, start: Callable[[int], State], blank: State, column_grads: Grads
 ) -> tuple[State, Grads]:
     """Each window of the head is sliced once, and its gradient is complete, and rounded, before the next."""
-    rows = min(plan.rows, len(batch.live))
-    blocks = live_blocks(batch, rows)
+
+    def run(blocks: Blocks) -> tuple[State, Grads]:
+        # Every column is written, so an accelerator need not clear them first.
+        grads = vary_like(jax.tree.map(_empty_like, column_grads), batch) if plan.lengths else column_grads
+        states, grads = _fold_blocks(step, batch, blocks, plan.columns, (start(blocks.rows.size), grads))
+        states = jax.tree.map(lambda x: _gather(blocks.slot, x), states)
+        return where_live(batch.live, states, blank), grads
+
+    blocks = live_blocks(batch, min(plan.rows, len(batch.live)))
+    if not plan.lengths:
+        return run(blocks)
+    step = jax.jit(step)  # Traced once for all the branches that share a shape.
+    counts = sorted({-(-len(blocks.rows) * (i + 1) // plan.lengths) for i in range(plan.lengths)})
+    branches = [functools.partial(lambda count: run(blocks.first(count, plan.stack)), count) for count in counts]
+    return lax.switch(jnp.sum(blocks.filled > jnp.array(counts)), branches)
+
+
+def _fold_blocks(
+    step: Step[State], batch: Batch, blocks: Blocks, width: int, carry: tuple[State, Grads]
+) -> tuple[State, Grads]:
+    rows = blocks.rows.shape[1]
+    alone = isinstance(blocks.filled, int) and blocks.filled == 1
 
     def column_window(window: Batch, first: Array | int, carry: tuple[State, Grads]) -> tuple[State, Grads]:
         def tile(i: Array, carry: tuple[State, Grads]) -> tuple[State, Grads]:
@@ -170,12 +207,17 @@ def _columns_then_rows(
             states = jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, i * rows, 0), carry[0], state)
             return states, jax.tree.map(jnp.add, carry[1], grads)
 
-        states, sums = _loop(blocks.filled, tile, (carry[0], zero_sums(window, column_grads)))
+        if alone:
+            states, sums = step(window, carry[0])
+        else:
+            states, sums = _loop(blocks.filled, tile, (carry[0], zero_sums(window, carry[1])))
         return states, put_columns(carry[1], sums, first)
 
-    states, grads = fold_columns(column_window, batch, plan.columns, (start(blocks.rows.size), column_grads))
-    states = jax.tree.map(lambda x: _gather(blocks.slot, x), states)
-    return where_live(batch.live, states, blank), grads
+    return fold_columns(column_window, batch.take_rows(blocks.rows[0]) if alone else batch, width, carry)
+
+
+def _empty_like(x: Array) -> Array:
+    return lax.empty(x.shape, x.dtype)
 
 
 def put_columns(grads: Grads, windows: Grads, first: Array | int) -> Grads:

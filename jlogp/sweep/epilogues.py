@@ -1,0 +1,133 @@
+"""What the Hopper kernel does with a tile of logits while it is in registers: the sweep's own maths, on one pick."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp.kernels import hopper
+from jlogp.sweep import moments, picks
+from jlogp.sweep.backward import cotangents
+from jlogp.sweep.forward import Job, Summary
+from jlogp.sweep.moments import Moments, Statistic
+from jlogp.sweep.source import FACTOR, VOCAB_AXIS, Source
+from jlogp.sweep.varying import vary_like
+from jlogp.sweep.walk import Batch
+
+TILING = hopper.Tiling()
+
+
+def summarize(
+    job: Job, batch: Batch, origin: Array | None = None, *, with_pick: bool = False
+) -> tuple[Summary, Array | None]:
+    """The rows' summary and, given an `origin [N]`, bf16 `exp(z - origin)` times the soft-cap's slope.
+
+    The picked column of that holds 0, or with `with_pick` the slope alone. Rows that are not live hold anything.
+    """
+
+    def epilogue(tile: Batch, raw: Array) -> tuple[Any, Array | None]:
+        (source,), lowest = tile.sources, jnp.finfo(raw.dtype).min
+        assert tile.ids is not None
+        z = source.finish(raw)
+        picked = jnp.where(picks.hits(z, tile.ids), z, 0).sum(axis=1)
+        z = picks.ban(z, tile.ids)
+        peak = jnp.maximum(z.max(axis=1), lowest)
+        (shifted,) = moments.shift([z], [peak])
+        e = jnp.exp(shifted)
+        weighted = moments.entropy_terms(shifted, e).sum(axis=1) if job.statistic.slopes[0] else None
+        results = Moments(peak, e.sum(axis=1), weighted), picked
+        if tile.given is None:
+            return results, None
+        e *= jnp.exp(peak - tile.given)[:, None]
+        e = jnp.where(picks.hits(e, tile.ids), 1, e) if with_pick else e
+        return results, source.pull_back_softcap(raw, e).astype(jnp.bfloat16)
+
+    (tiles, picked), emitted = _multiply(epilogue, dataclasses.replace(batch, given=origin), skip=True)
+    return Summary((_merge(job.statistic, tiles),), picked.sum(axis=0)[:, None], None), emitted
+
+
+def pull_back_finish(job: Job, batch: Batch, with_temperature: bool) -> tuple[Array, Array | None]:
+    """The bf16 gradient of the raw logits, and perhaps the temperature's."""
+
+    def epilogue(tile: Batch, raw: Array) -> tuple[Array | None, Array]:
+        (source,), (dz,) = tile.sources, cotangents(job, tile, [raw])
+        d_temperature = source.pull_back(raw, dz, tile.live, ("temperature",)) if with_temperature else {}
+        return d_temperature.get("temperature"), source.pull_back_finish(raw, dz, tile.live).astype(jnp.bfloat16)
+
+    d_temperature, d_raw = _multiply(epilogue, batch, skip=False)
+    assert d_raw is not None
+    return d_raw, None if d_temperature is None else d_temperature.sum(axis=0)
+
+
+def matrix_name(source: Source) -> str:
+    return "kernel" if "kernel" in source.columns else "embedding"
+
+
+def aligned(source: Source, multiple: int = hopper.SPAN) -> Source:
+    """With padding columns up to a multiple. TMA needs that of the head, so an odd one is copied."""
+    if not (extra := -source.size % multiple):
+        return source
+
+    def pad(name: str, x: Array) -> Array:
+        return jnp.pad(x, [(0, extra * (axis == VOCAB_AXIS[name])) for axis in range(x.ndim)])
+
+    columns = {"valid": vary_like(jnp.ones(source.size, bool), source)} | source.columns
+    return dataclasses.replace(source, columns={k: pad(k, x) for k, x in columns.items()}, size=source.size + extra)
+
+
+def _multiply(
+    epilogue: Callable[[Batch, Array], tuple[Any, Array | None]], batch: Batch, *, skip: bool
+) -> tuple[Any, Array | None]:
+    """Run `epilogue(tile, raw)` in the kernel. With `skip`, only as far as the last live row."""
+    tokens, source = len(batch.live), aligned(batch.sources[0])
+    name, everything = matrix_name(source), dataclasses.replace(batch, sources=(), predict=None)
+    vectors = dataclasses.replace(source, columns={k: x for k, x in source.columns.items() if k not in FACTOR})
+    rows = everything, {k: x for k, x in source.rows.items() if k != "hidden"}
+    columns = aligned(vectors, TILING.columns).columns
+
+    def in_registers(product: Array, first: Array, loaded_rows: Any, loaded_columns: Any) -> tuple[Any, Array | None]:
+        (tile, own_rows), own_columns = jax.tree.map(_unpack, (loaded_rows, loaded_columns), (rows, columns))
+        part = Source(own_rows | {"logits": product}, own_columns, TILING.columns, source.dtype, {}, source.softcap)
+        return epilogue(
+            dataclasses.replace(tile, sources=(part,), ids=(loaded_rows[0].ids - first)[:, None]), part.raw()
+        )
+
+    def pad(x: Array) -> Array:
+        return jnp.pad(x, [(0, -tokens % TILING.rows)] + [(0, 0)] * (x.ndim - 1))
+
+    count = jnp.max(jnp.where(batch.live, jnp.arange(1, tokens + 1), 0)) if skip else jnp.array(tokens)
+    packed_rows, packed_columns = jax.tree.map(_pack, (rows, columns))
+    operands = hopper.Operands(
+        pad(source.rows["hidden"]), source.columns[name], jax.tree.map(pad, packed_rows), packed_columns, count
+    )
+    results = hopper.multiply(in_registers, operands, VOCAB_AXIS[name], TILING, approx_math=source.softcap is None)
+    per_tile, emitted = vary_like(results, batch)
+    return jax.tree.map(lambda x: x[:, :tokens], per_tile), None if emitted is None else emitted[:tokens, : batch.size]
+
+
+def _pack(x: Array) -> Array:
+    """The kernel loads vectors of 32-bit numbers."""
+    return x.ravel().astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
+
+
+def _unpack(x: Array, like: Array) -> Array:
+    x = x != 0 if like.dtype == bool else x
+    return lax.expand_dims(x, range(1, like.ndim))
+
+
+def _merge(statistic: Statistic, tiles: Moments) -> Moments:
+    peak = tiles.peak.max(axis=0)
+    (rescaled,) = jax.vmap(lambda tile: moments.rescale(statistic, [tile], [peak]))(tiles)
+    return Moments(peak, *jax.tree.map(_ordered_sum, rescaled[1:]))
+
+
+def _ordered_sum(x: Array, radix: int = 32) -> Array:
+    """Over axis 0. XLA orders a reduction by its shape, and a token's bits must not depend on the size of its block."""
+    while len(x) > 1:
+        count = min(radix, len(x))
+        first, *others = jnp.split(lax.optimization_barrier(jnp.pad(x, ((0, -len(x) % count), (0, 0)))), count)
+        x = sum(others, first)
+    return x[0]
