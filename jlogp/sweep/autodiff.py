@@ -114,12 +114,11 @@ def _sweep_back(job: Job, batch: Batch, zeros: Grads, jacobian: Jacobian | fused
     if not jacobian or (not job.statistic.score_is_loss and any(ct.weighted is not None for ct in sums)):
         return exact()
     grads = tuple({name: jnp.zeros_like(x, batch.dtype) for name, x in group.items()} for group in zeros)
-    if batch.cotangents.picked is not None and batch.sources[0].has_matrix:
-        grads = _take_back(batch, grads, None)
     for partial, derivative in jacobian.items():
         if (ct := getattr(sums[partial.of], partial.field)) is not None:
             grads[partial.source][partial.name] += scale_rows(ct, derivative)
-    return where_live(batch.live, grads, zeros)
+    grads = where_live(batch.live, grads, zeros)
+    return _take_back(batch, grads, None) if batch.ids is not None and batch.sources[0].has_matrix else grads
 
 
 def _take(batch: Batch, zeros: Grads) -> tuple[Summary, None]:

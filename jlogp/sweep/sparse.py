@@ -29,7 +29,7 @@ def forward(batch: Batch, ids: Array) -> Array:
 
 
 def backward(batch: Batch, ids: Array, zeros: Grads) -> Grads:
-    """The gradients named in `zeros`, given `batch.cotangents.picked`."""
+    """The gradients named in `zeros`, given `batch.cotangents.picked`. Those of row arrays are added to `zeros`."""
     row_zeros, column_zeros = split(batch, zeros)
 
     def pull_back(tile: Source, dz: Array, used: Array) -> Arrays:
@@ -48,7 +48,7 @@ def backward(batch: Batch, ids: Array, zeros: Grads) -> Grads:
         return jax.tree.map(lambda x: x[:, 0], row_grads), sums
 
     def run(plan: Plan) -> Grads:
-        rows, sums = map_rows(block, batch, plan.rows, row_zeros, zero_sums(batch, column_zeros))
+        rows, sums = map_rows(block, batch, plan.rows, row_zeros, zero_sums(batch, column_zeros), add=True)
         columns = jax.tree.map(lambda total, like: total.astype(like.dtype), sums, column_zeros)
         return vary_like(join((rows, columns)), batch)
 

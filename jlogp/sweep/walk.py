@@ -106,20 +106,26 @@ def map_rows(
     carry: Carry,
     *,
     compact: bool = False,
+    add: bool = False,
 ) -> tuple[State, Carry]:
     """`lax.map` over blocks of live rows, with a run-time length and a carry. Other rows stay as in `blank`.
 
-    With `compact`, the live rows move to the front even of a batch that is one block.
+    With `compact`, the live rows move to the front even of a batch that is one block. With `add`, the results are
+    added to `blank`, in place.
     """
     if len(batch.live) <= rows and not compact and not any(source.head_fn for source in batch.sources):
         results, carry = fn(batch, carry)
-        return where_live(batch.live, results, blank), carry
+        return where_live(batch.live, jax.tree.map(jnp.add, results, blank) if add else results, blank), carry
     blocks = live_blocks(batch, min(rows, len(batch.live)))
 
     def body(i: Array, state: tuple[State, Carry]) -> tuple[State, Carry]:
         index = blocks.rows[i]
         results, carry = fn(batch.take_rows(index), state[1])
-        put = lambda out, x: out.at[index].set(x.astype(out.dtype), mode="drop", wrap_negative_indices=False)  # noqa: E731
+
+        def put(out: Array, x: Array) -> Array:
+            update = out.at[index].add if add else out.at[index].set
+            return update(x.astype(out.dtype), mode="drop", wrap_negative_indices=False)
+
         return jax.tree.map(put, state[0], results), carry
 
     return _loop(blocks.filled, body, (vary_like(blank, batch), carry))
