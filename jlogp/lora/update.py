@@ -71,7 +71,7 @@ def _product(x: Array, adapter: Stack, precision: lax.PrecisionLike) -> Array:
     dtype = jnp.promote_types(x.dtype, adapter.b.dtype) if few_tokens else x.dtype
     wide, low = jnp.promote_types(dtype, jnp.float32), x
     if adapter.a is not None:
-        low = jnp.matmul(x.astype(dtype), adapter.a.astype(dtype), precision=precision, preferred_element_type=wide)
+        low = jnp.matmul(x.astype(dtype), adapter.a.astype(dtype), precision=precision)
     low = (low.astype(wide) * adapter.scale.astype(wide)).astype(dtype)
     return jnp.matmul(low, adapter.b.astype(dtype), precision=precision).astype(x.dtype)
 
