@@ -135,7 +135,7 @@ def transformers_generate(task: Task, dtype: str):
         output = model.generate(
             tokens,
             attention_mask=mask,
-            past_key_values=copy.deepcopy(cache),
+            cache=copy.deepcopy(cache),
             do_sample=False,
             max_new_tokens=task.longest,
             prefix_allowed_tokens_fn=lambda _, row: table.get(tuple(row[start:].tolist()), [task.eos_id]),

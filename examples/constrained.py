@@ -45,7 +45,7 @@ def answer(args: argparse.Namespace) -> None:
     key = jax.random.key(args.seed)
     result = generate(key, model.step, cache, logits, trie, temperature=args.temperature, width=[8])
     print(f"{args.prefix}{options[result.option[0]]}")
-    print(f"({result.lengths[0]} tokens, {result.model_calls} model calls after the prompt)")
+    print(f"(tokens: {result.lengths[0]}; model calls after the prompt: {result.model_calls})")
     if args.rank > 0:
         scores = np.asarray(score_options(model.extend, cache, logits, trie)[0])
         shares = np.asarray(jax.nn.softmax(scores))

@@ -276,6 +276,8 @@ def model_file(name: str, filename: str) -> Path:
     """A file of the model `name`: a folder, or a repository on the Hugging Face hub."""
     if Path(name).is_dir():
         return Path(name, filename)
+    if name.startswith(("/", ".", "~")):
+        raise FileNotFoundError(f"There is no folder {name}.")
     return Path(huggingface_hub.hf_hub_download(name, filename))
 
 

@@ -12,7 +12,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jlogp.constrained.choice import Chooser
-from jlogp.constrained.model import StepFn, VocabSize, as_pytree, call, check_inputs, count_tokens, replicated
+from jlogp.constrained.model import (
+    StepFn,
+    VocabSize,
+    as_pytree,
+    call,
+    check_inputs,
+    count_tokens,
+    jit_with_captured_arguments,
+    replicated,
+)
 from jlogp.constrained.trie import TokenTrie
 from jlogp.logits import Logits, result_dtype
 from jlogp.shapes import as_array, check_per_token, check_shape, first_offender
@@ -54,7 +63,7 @@ def generate(
         key: A random key.
         step_fn: `(state, tokens [B, W], valid [B, W]) -> (logits [B, V], state)`. It reads each row's valid tokens,
             which are at the front, and returns the logits after the last. A row with none has finished. Pass a method
-            of a pytree (`model.step`) or a `jax.tree_util.Partial`, so that weights are arguments and not constants.
+            of a pytree (`model.step`) or a `jax.tree_util.Partial`, if the weights may change between calls.
         state: Any pytree, such as a KV cache, after the prompt.
         logits: `[B, V]` after the prompt, an array or `LazyLogits`.
         trie: The options.
@@ -68,7 +77,7 @@ def generate(
     """
     check_inputs(logits, trie, vocab_size)
     temperature = _checked_temperature(temperature, batch=logits.shape[0])
-    return _generate(key, as_pytree(step_fn), state, logits, trie, temperature, _widths(width), vocab_size)
+    return _generate((_widths(width), vocab_size), key, as_pytree(step_fn), state, logits, trie, temperature)
 
 
 def _checked_temperature(temperature: ArrayLike, batch: int) -> Array:
@@ -89,17 +98,17 @@ def _widths(width: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(set(given)))
 
 
-@functools.partial(jax.jit, static_argnames=("widths", "vocab_size"))
+@jit_with_captured_arguments
 def _generate(
+    static: tuple[tuple[int, ...], VocabSize],
     key: Array,
     step_fn: StepFn,
     state: Any,
     logits: Logits,
     trie: TokenTrie,
     temperature: Array,
-    widths: tuple[int, ...],
-    vocab_size: VocabSize,
 ) -> Generation:
+    widths, vocab_size = static
     batch, dtype = logits.shape[0], result_dtype(logits)
     temperature = jnp.broadcast_to(replicated(jnp.asarray(temperature, dtype)), (batch,))
     chooser = Chooser(trie, jax.random.split(key, batch), temperature, vocab_size)
@@ -122,7 +131,7 @@ def _generate(
         return (narrower < longest) & (longest <= width)
 
     def advance_at_each_width(progress: _Progress) -> _Progress:
-        # A loop for each width and not `lax.switch`, whose branches would copy the state.
+        # A loop for each width and not `lax.switch`, whose branches may copy the state.
         for narrower, width in zip((0, *widths), widths, strict=False):
             progress = lax.while_loop(
                 functools.partial(fits, narrower, width), functools.partial(advance, width), progress

@@ -1,7 +1,8 @@
 """The caller's side of constrained decoding: its step function, its logits and its vocabulary."""
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -37,7 +38,7 @@ def check_inputs(logits: Logits, trie: TokenTrie, vocab_size: VocabSize) -> None
 def as_pytree(step_fn: StepFn) -> StepFn:
     """`step_fn` as an argument for `jit`, with its weights as leaves where they can be seen.
 
-    As constants they would be compiled into the program, and a later update to the model would go unnoticed.
+    Any other function is traced once, as under `jax.jit`, and keeps the arrays that it saw then.
     """
     if isinstance(step_fn, Partial):
         return step_fn
@@ -45,6 +46,25 @@ def as_pytree(step_fn: StepFn) -> StepFn:
     if all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(exposed)):
         return exposed
     return Partial(step_fn)
+
+
+def jit_with_captured_arguments(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`jit` for `fn(static, *args)`, except that weights which a `step_fn` closes over are not compiled in.
+
+    As constants, those of a 135M model make compilation several times slower.
+    """
+
+    def run(static: Hashable, *args: Any) -> Any:
+        traced, results = jax.make_jaxpr(fn, static_argnums=0, return_shape=True)(static, *args)
+        leaves = _evaluate(traced.jaxpr, traced.consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+    return run
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate(jaxpr: Any, captured: list[Array], *args: Array) -> list[Array]:
+    return jax.core.eval_jaxpr(jaxpr, captured, *args)
 
 
 def call(step_fn: StepFn, state: Any, tokens: Array, valid: Array, like: Logits) -> tuple[Logits, Any]:

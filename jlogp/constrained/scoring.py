@@ -1,6 +1,5 @@
 """The model's exact log-prob of every option, reading each common prefix once."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jlogp.constrained.model import StepFn, VocabSize, as_pytree, call, check_inputs, materialize, replicated
+from jlogp.constrained.model import (
+    StepFn,
+    VocabSize,
+    as_pytree,
+    call,
+    check_inputs,
+    jit_with_captured_arguments,
+    materialize,
+    replicated,
+)
 from jlogp.constrained.schedule import Schedule, cheapest, plan
 from jlogp.constrained.trie import TokenTrie, padded
 from jlogp.logits import Logits
@@ -65,21 +73,21 @@ def score_options(
     schedule, slots = plan(trie, lanes, width)
     depth, counts = np.asarray(trie.nodes.depth), np.asarray(trie.nodes.num_children)
     widest = (padded(int(counts.max(where=where, initial=1)), least=4) for where in (depth == 0, depth > 0))
-    scores = _score(step_fn, state, logits, trie, schedule, _Sizes(width, padded(slots), *widest), vocab_size)
+    scores = _score((_Sizes(width, padded(slots), *widest), vocab_size), step_fn, state, logits, trie, schedule)
     return scores[:, : int(trie.num_options)]
 
 
-@functools.partial(jax.jit, static_argnames=("sizes", "vocab_size"))
+@jit_with_captured_arguments
 def _score(
+    static: tuple[_Sizes, VocabSize],
     step_fn: StepFn,
     state: Any,
     logits: Logits,
     trie: TokenTrie,
     schedule: Schedule,
-    sizes: _Sizes,
-    vocab_size: VocabSize,
 ) -> Array:
     """`totals[i]` is the log-prob `[B]` of a path up to and including `trie.tokens[i]`."""
+    sizes, vocab_size = static
     batch, lanes = logits.shape[0], schedule.node.shape[1]
     changing, step_changing = _without_constants(step_fn, state, logits)
 
@@ -153,12 +161,12 @@ def _without_constants(step_fn: StepFn, state: Any, like: Logits) -> tuple[list[
     """The leaves of `state` that change, and `step_fn` on those alone: lanes then share any weights in the state."""
     leaves, structure = jax.tree.flatten(state)
     _, after = _probe(step_fn, state, like)
-    changed = [i for i, new in enumerate(structure.flatten_up_to(after)) if new is not leaves[i]]
+    changed = np.flatnonzero(jax.tree.leaves(jax.tree.map(operator.is_not, state, after))).tolist()
 
     def step(changing: list[Array], tokens: Array, valid: Array) -> tuple[Logits, list[Array]]:
         merged = dict(enumerate(leaves)) | dict(zip(changed, changing, strict=True))
-        logits, after = call(step_fn, structure.unflatten(merged.values()), tokens, valid, like)
-        new_leaves = structure.flatten_up_to(after)
+        logits, after = call(step_fn, jax.tree.unflatten(structure, merged.values()), tokens, valid, like)
+        new_leaves = jax.tree.leaves(after)
         return logits, [new_leaves[i] for i in changed]
 
     return [leaves[i] for i in changed], step

@@ -213,7 +213,7 @@ def _build_nodes(
         splits = fan_out > 1
         is_child = np.repeat(splits, fan_out)
         group_node[is_child] = num_nodes + np.arange(is_child.sum())
-        num_nodes += is_child.sum()
+        num_nodes += int(is_child.sum())
 
         option[group_node] = open_options[first]
         depth[parents[splits]] = level

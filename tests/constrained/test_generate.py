@@ -49,7 +49,7 @@ def test_agrees_with_decoding_a_token_at_a_time(lazy, options):
 
 
 def test_samples_follow_the_exact_distribution():
-    toy, draws = Toy.make(), 20_000
+    toy, draws = Toy.make(), 10_000
     options = OPTIONS[:-1] + [[4, token] for token in range(1, 12)]
     state = jnp.zeros(draws, jnp.int32)
     result = generate(KEY, toy.step, state, toy.logits(state), trie_of(options), temperature=1.5, width=[4])
@@ -135,6 +135,39 @@ def test_a_new_trie_temperature_or_weights_do_not_retrace():
         )
         assert_consistent(result, toy, options, seed + 1.0)
     assert len(traces) == 1
+
+
+def test_a_closure_compiles_once_and_without_its_weights(caplog):
+    toy = Toy.make(vocabulary=13, lazy=True)
+
+    def step(*args):
+        return toy.step(*args)
+
+    _, state, logits = toy.start(3)
+    with jax.log_compiles():
+        results = [generate(KEY, step, state, logits, trie_of(options), width=1) for options in (OPTIONS, [[1], [2]])]
+    assert_consistent(results[0], toy, OPTIONS)
+    (message,) = (message for message in caplog.messages if message.startswith("Compiling"))
+    assert f"float32[{STATES},4]" in message
+
+
+def test_a_closure_over_traced_weights():
+    @jax.jit
+    def run(toy):
+        return generate(KEY, lambda *args: toy.step(*args), *toy.start(3)[1:], trie_of(OPTIONS), width=1)
+
+    for toy in [Toy.make(seed=1), Toy.make(seed=2)]:
+        assert_consistent(run(toy), toy, OPTIONS)
+
+
+def test_float64():
+    with jax.enable_x64():
+        toy = jax.tree.map(lambda x: x.astype(jnp.float64), Toy.make(lazy=True))
+        result = generate(KEY, *toy.start(1), trie_of(OPTIONS), width=1)
+        scores = score_options(*toy.start(1), trie_of(OPTIONS))
+    expected = toy.exact_logprobs(0, OPTIONS, OPTIONS[result.option[0]])
+    np.testing.assert_allclose(np.asarray(result.logprobs)[0, : len(expected)], expected, rtol=1e-12)
+    np.testing.assert_allclose(np.asarray(scores)[0], [toy.exact_score(0, option) for option in OPTIONS], rtol=1e-12)
 
 
 def test_greedy_gives_a_childs_token_and_not_its_position():

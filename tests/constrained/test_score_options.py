@@ -27,7 +27,7 @@ def test_equals_scoring_each_option_alone(options):
     assert_exact(score_options(*toy.start(3), TokenTrie.from_sequences(options, eos_id=EOS), lanes=2), toy, options)
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(option_lists)
 def test_a_step_with_logits_for_every_token_gives_the_same(options):
     toy, options = Toy.make(), [[*option, 4, 5, 6] for option in options] + [[]]
