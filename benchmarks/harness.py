@@ -20,6 +20,7 @@ import numpy as np
 
 MIB = 2**20
 SHORTEST_SAMPLE = 0.02  # seconds; a faster call is repeated to fill them
+LONGEST_PAUSE = 0.4
 FAR_BEHIND = 1.3
 
 
@@ -168,6 +169,8 @@ def _time(call: Callable[[], Any]) -> float:
     while (elapsed := time.perf_counter() - start) < SHORTEST_SAMPLE or not calls:
         jax.block_until_ready(call())
         calls += 1
+    if calls == 1:  # The system goes on reclaiming a large call's memory after it returns, which would slow the next.
+        time.sleep(min(elapsed, LONGEST_PAUSE))
     return elapsed / calls
 
 

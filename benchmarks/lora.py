@@ -167,11 +167,11 @@ def print_memory(flags) -> None:
 def main(argv: list[str]) -> None:
     flags = workload.parse(__doc__, argv)
     for name, ways in cells(flags):
-        if workload._matches(name, flags.cells):
+        if workload.matches(name, flags.cells):
             results = harness.compare(ways(), rounds=flags.rounds, tolerance=5e-2)
             print(harness.report({name: results}))
             if ONE_ADAPTER in results:
                 print(f"The mixed batch takes {results['jlogp'].seconds / results[ONE_ADAPTER].seconds:.2f}x as long.")
             print(flush=True)
-    if workload._matches("memory", flags.cells):
+    if workload.matches("memory", flags.cells):
         print_memory(flags)

@@ -142,18 +142,18 @@ def measure_scratch(batch: Batch, cells: Iterable[Cell], flags: argparse.Namespa
         print(f"\nOne f32 copy of the hidden states is {4 * batch.tokens * batch.width / MIB:,.0f} MiB.")
 
 
-def _matches(name: str, globs: Iterable[str]) -> bool:
+def matches(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, f"{glob}*") for glob in globs)
 
 
 def _chosen(batch: Batch, cells: Iterable[Cell], flags: argparse.Namespace) -> list[Cell]:
-    if chosen := [cell for cell in cells if _matches(cell.name, flags.cells)]:
+    if chosen := [cell for cell in cells if matches(cell.name, flags.cells)]:
         print(f"\n## {batch.tokens:,} tokens, D {batch.width}, V {batch.vocab:,}, {batch.dtype}\n", flush=True)
     return chosen
 
 
 def _chosen_ways(cell: Cell, flags: argparse.Namespace) -> dict[str, Way]:
-    return {name: way for name, way in cell.ways().items() if _matches(name, ["jlogp", "limit", "plain", *flags.peers])}
+    return {name: way for name, way in cell.ways().items() if matches(name, ["jlogp", "limit", "plain", *flags.peers])}
 
 
 def _summary(name: str, results: Mapping[str, Result], limit: float | None) -> list[str]:

@@ -2,11 +2,33 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp.shapes import Shape, as_array, check_per_token, check_shape, first_offender, floats, integers, to_int32
+from jlogp.shapes import (
+    Shape,
+    as_array,
+    check_per_token,
+    check_shape,
+    first_offender,
+    floats,
+    integers,
+    per_token,
+    to_int32,
+)
+
+DOWN_BLOCK = 2048
+
+
+@jax.custom_jvp
+def _tangent_only(x: Array) -> Array:
+    """Zeros with the derivative of `x`, whose value is then never computed."""
+    return jnp.zeros_like(x)
+
+
+_tangent_only.defjvp(lambda primals, tangents: (jnp.zeros_like(*primals), *tangents))
 
 
 class LoRAWeights(NamedTuple):
@@ -38,6 +60,22 @@ class LoRAWeights(NamedTuple):
         slots, scale = (lax.broadcast_to_rank(x[..., None], ids.ndim) for x in (jnp.arange(len(a)), scale))
         low_rank = jnp.where(ids == slots, scale * jnp.einsum("...d,ndr->...nr", hidden, a), 0)
         return jnp.where(ids < len(a), low_rank, jnp.nan).reshape(*hidden.shape[:-1], a.shape[0] * a.shape[2])
+
+    def down_live(self, hidden: Array, wide: Array, live: Array) -> Array:
+        """`down` of the `live` rows of `hidden [N, D]`, in blocks: the gradient of `a` then keeps no f32 copy of them.
+
+        Their own gradient goes to `wide`, their f32 stand-in, where it joins the head's before it is rounded.
+        """
+
+        def rows(lora: LoRAWeights, x: Array, live: Array) -> Array:
+            return lora.down(jnp.where(live[..., None], x.astype(wide.dtype), 0))
+
+        if len(hidden) <= DOWN_BLOCK:
+            return rows(self, wide, live)
+        ids = None if self.adapter_ids is None else per_token(self.adapter_ids, live.shape)
+        row = jax.checkpoint(lambda xs: rows(self._replace(adapter_ids=xs[0]), *xs[1:]), prevent_cse=False)
+        value = lax.map(row, (ids, lax.stop_gradient(hidden), live), batch_size=DOWN_BLOCK)
+        return value + _tangent_only(rows(lax.stop_gradient(self), wide, live))
 
     def up(self) -> Array:
         """`[n * r, V]`, to go with `down`."""

@@ -195,8 +195,9 @@ def to_source(logits: Logits, dtype: jnp.dtype, live: Array | None = None) -> So
         columns |= {f"captured{i}": x for i, x in enumerate(logits.head_fn.captured)}
         head_fn = _MappedHead(logits.head_fn.program, len(logits.head_fn.captured))
     if logits.lora is not None:
-        inputs = wide if logits.lora.inputs is None else logits.lora.inputs.astype(dtype)
-        rows["low_rank"] = logits.lora.down(inputs if live is None else jnp.where(live[..., None], inputs, 0))
+        own = logits.lora.inputs
+        narrow, inputs = (logits.hidden, wide) if own is None else (own, own.astype(dtype))
+        rows["low_rank"] = logits.lora.down(inputs) if live is None else logits.lora.down_live(narrow, inputs, live)
         columns["up"] = logits.lora.up()
     arrays = (rows | columns).items()
     targets = {k: wide if k == "hidden" else x for k, x in arrays if jnp.issubdtype(x.dtype, jnp.floating)}

@@ -2,7 +2,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jlogp import request
+from jlogp import adapters, request
 from jlogp.sweep import plan
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -29,6 +29,7 @@ def set_tiles(monkeypatch):
         monkeypatch.setattr(plan, "CPU", tiny)
         monkeypatch.setattr(plan, "ACCELERATOR", tiny)
         monkeypatch.setattr(plan, "LANES", 1)
+        monkeypatch.setattr(adapters, "DOWN_BLOCK", rows)
         request._run_jitted.clear_cache()
 
     yield set_tiles
