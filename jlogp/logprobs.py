@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias, Unpack
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -72,7 +71,7 @@ def stats_of(rest: Moments, picked: Any) -> TokenStats:
 
 
 def _stats_on_support(shard: Shard, labels: Array, support: Array) -> TokenStats:
-    ids = jnp.sort(to_int32(support), axis=1)
+    ids = to_int32(support)
     ids = jnp.where(_repeats(ids), -1, ids)
     picked = jnp.where(shard.live[:, None], shard.take(ids), 0)
     stats = normalise(picked + jnp.where(shard.live & (labels >= shard.token_count), jnp.nan, 0)[:, None])
@@ -85,11 +84,7 @@ def _gather(shard: Shard, inputs: tuple[None, Array], shared: None) -> Array:
     ids = to_int32(inputs[1])
     shard = shard.only(jnp.any(ids >= 0, axis=1))
     (rest,), picked, _ = shard.summarize(Statistic(), ids)
-    order = jnp.argsort(ids, axis=1)
-    repeated = jnp.put_along_axis(
-        jnp.zeros_like(ids, bool), order, _repeats(jnp.take_along_axis(ids, order, axis=1)), axis=1, inplace=False
-    )
-    return jnp.where(ids < 0, 0, normalise(picked, rest, repeated).logprobs)
+    return jnp.where(ids < 0, 0, normalise(picked, rest, _repeats(ids)).logprobs)
 
 
 def _take(shard: Shard, inputs: tuple[None, Array], shared: None) -> Array:
@@ -97,5 +92,11 @@ def _take(shard: Shard, inputs: tuple[None, Array], shared: None) -> Array:
 
 
 def _repeats(ids: Array) -> Array:
-    """Which of the sorted `ids` equal the one before."""
-    return (ids == jnp.roll(ids, 1, axis=1)) & (jax.lax.broadcasted_iota(jnp.int32, ids.shape, 1) > 0)
+    """Which of `ids [N, K]` are in their row already."""
+    count = ids.shape[1]
+    if count <= 64:  # To compare all pairs is then faster than to sort.
+        return ((ids[:, :, None] == ids[:, None]) & jnp.tri(count, k=-1, dtype=bool)[None]).any(axis=2)
+    order = jnp.argsort(ids, axis=1)
+    ordered = jnp.take_along_axis(ids, order, axis=1)
+    repeats = jnp.pad(ordered[:, 1:] == ordered[:, :-1], ((0, 0), (1, 0)))
+    return jnp.put_along_axis(jnp.zeros_like(repeats), order, repeats, axis=1, inplace=False)

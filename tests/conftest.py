@@ -14,16 +14,16 @@ settings.load_profile("jlogp")
 
 @pytest.fixture
 def set_tiles(monkeypatch):
-    """Make small inputs take many tiles: `set_tiles(rows, columns)`."""
+    """Make small inputs take many tiles: `set_tiles(rows, columns)`, with a CPU's loops or an accelerator's."""
+    platforms = {False: plan.CPU._replace(stash=0), True: plan.ACCELERATOR}
 
-    def set_tiles(rows=4, columns=8, columns_outer=True):
-        tiny = plan.CPU._replace(
+    def set_tiles(rows=4, columns=8, columns_outer=True, accelerator=False):
+        tiny = platforms[accelerator]._replace(
             rows=(rows, rows),
             tile=rows * columns,
             array_block=0,
             wide_block=0,
             gathered=0,
-            stash=0,
             columns_outer=columns_outer,
         )
         monkeypatch.setattr(plan, "CPU", tiny)

@@ -52,11 +52,13 @@ def test_any_leading_axes(head, tokens):
     check_stats(Problem(head, tokens))
 
 
-@pytest.mark.parametrize("head", HEADS)
-def test_support(head, set_tiles):
+@pytest.mark.parametrize(
+    ("head", "count"), [("array", 5), ("kernel", 5), ("embedding", 5), ("head_fn", 5), ("kernel", 300)]
+)
+def test_support(head, count, set_tiles):
     set_tiles()
     problem = Problem(head, lora=0, **EVERYTHING)
-    labels, support = problem.labels, problem.ids(5)
+    labels, support = problem.labels, problem.ids(count)
     check(
         problem,
         lambda z, **o: jlogp.token_stats(z, labels, support=support, **o),

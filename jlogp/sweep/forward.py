@@ -120,7 +120,7 @@ def absorb(
     ids, picked = tile.ids if chosen is None else chosen, summary.picked
     if ids is not None and picked is not None:
         picked = picks.take(logits[0], ids, picked)
-        logits[0] = picks.ban(logits[0], ids, None if chosen is None else picked)
+        logits[0] = picks.ban(logits[0], ids, None if chosen is None and tile.sources[0].is_array else picked)
     anywhere = functools.partial(moments.absorb, job.statistic, summary.moments, logits, tile.given)
     # The largest groups whose peaks XLA computes inside the reduction, rather than store.
     group = 8 if tile.sources[0].rows.get("logits", logits[0]).itemsize == 2 else 2

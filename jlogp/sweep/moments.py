@@ -34,21 +34,23 @@ class Statistic:
         """Each distribution's score for each column of `shifted = z - peak`."""
         return [_combine(slopes, shifted) for slopes in self.slopes]
 
+    def weigh(self, shifted: Array, score: Array) -> Array:
+        """`exp(shifted) * score`: 0 for a banned token, and infinite for a possible one whose score is."""
+        product = jnp.where(jnp.isinf(score), score, jnp.exp(shifted) * score)
+        return jnp.where(jnp.isneginf(shifted), 0, product)
+
 
 class Entropy(Statistic):
     slopes = ((1,),)
+
+    def weigh(self, shifted: Array, score: Array) -> Array:
+        return entropy_terms(shifted, jnp.exp(shifted))
 
 
 def _combine(slopes: tuple[int, ...] | None, values: Sequence[Array]) -> Array | None:
     if slopes is None:
         return None
     return sum((slope * value for slope, value in zip(slopes, values, strict=True) if slope), jnp.zeros_like(values[0]))
-
-
-def weigh(shifted: Array, score: Array) -> Array:
-    """`exp(shifted) * score`: 0 for a banned token, and infinite for a possible one whose score is."""
-    product = jnp.where(jnp.isinf(score), score, jnp.exp(shifted) * score)
-    return jnp.where(jnp.isneginf(shifted), 0, product)
 
 
 def empty(statistic: Statistic, rows: int, dtype: jnp.dtype) -> tuple[Moments, ...]:
@@ -98,7 +100,8 @@ def absorb(
     shifted = shift(logits, peaks)
     scores = statistic.scores(shifted, peaks, given)
     weighted = [
-        None if score is None else weigh(x, score).sum(axis=1) for x, score in zip(shifted, scores, strict=True)
+        None if score is None else statistic.weigh(x, score).sum(axis=1)
+        for x, score in zip(shifted, scores, strict=True)
     ]
     return add(rescale(statistic, moments, peaks), list(map(Moments, peaks, totals, weighted)))
 
@@ -125,7 +128,7 @@ def absorb_in_one_read(statistic: Statistic, old: Moments, z: Array, group: int)
 
 
 def entropy_terms(shifted: Array, exponentials: Array) -> Array:
-    """`weigh` for the entropy's score, in two instructions."""
+    """`e * shifted`, and 0 for a banned token. With no select, it fuses into the sum on a CPU."""
     return exponentials * jnp.maximum(shifted, jnp.finfo(shifted.dtype).min)
 
 
@@ -144,7 +147,8 @@ def cotangent(
     if d_total is not None:
         dz += d_total[:, None] * jnp.exp(shifted[index])
     if d_weighted is not None and (score := statistic.scores(shifted, peaks, given)[index]) is not None:
-        dz += d_weighted[:, None] * jnp.where(jnp.isfinite(score), jnp.exp(shifted[index]) * score, 0)
+        finite = jnp.abs(score) < jnp.inf  # The Hopper kernel has no `isfinite`.
+        dz += d_weighted[:, None] * jnp.where(finite, jnp.exp(shifted[index]) * score, 0)
     for ct, slopes, x in zip(cotangents, statistic.slopes, shifted, strict=True):
         if ct.weighted is not None and slopes is not None and slopes[index]:
             dz += (slopes[index] * ct.weighted)[:, None] * jnp.exp(x)

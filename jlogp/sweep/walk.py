@@ -187,7 +187,8 @@ def _columns_then_rows(
     def run(blocks: Blocks) -> tuple[State, Grads]:
         # Every column is written, so an accelerator need not clear them first.
         grads = vary_like(jax.tree.map(_empty_like, column_grads), batch) if plan.lengths else column_grads
-        states, grads = _fold_blocks(step, batch, blocks, plan.columns, (start(blocks.rows.size), grads))
+        states = vary_like(start(blocks.rows.size), batch)
+        states, grads = _fold_blocks(step, batch, blocks, plan.columns, (states, grads))
         states = jax.tree.map(lambda x: _gather(blocks.slot, x), states)
         return where_live(batch.live, states, blank), grads
 

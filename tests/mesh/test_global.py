@@ -220,3 +220,8 @@ def test_devices_share_the_work_without_vocab_axis():
         return compiled(layout, False, 32, 512, False, **options).cost_analysis()["flops"]
 
     assert max(flops(TUNIX), flops(SKYRL, vocab_axis="tp")) < flops(meshes.ONE_DEVICE) / 7
+
+
+def test_an_accelerators_loops_with_one_window(set_tiles):
+    set_tiles(columns=512, accelerator=True)
+    check_stats(PROBLEM, place=TUNIX.placer(True, "kernel"))
