@@ -35,8 +35,12 @@ def take(batch: Batch, implementation: str | None) -> Array:
     """The final logits of the columns `batch.ids`; 0 for a negative id or a row that is not live."""
     assert batch.ids is not None
     job = Job(Statistic(), None, implementation)
-    few = batch.ids.size and is_few(batch.ids.shape[1], batch.sources[0]) and not _kernel(job)
-    summary = _differentiable(Rule(_take, _take_back), batch) if few else sweep(job, batch)
+    (source,), ids = batch.sources, batch.ids
+    if _kernel(job) or not ids.size or not (source.is_array or is_few(ids.shape[1], source)):
+        summary = sweep(job, batch)
+    else:
+        source = sparse.gathered(source, ids) if source.is_array else source
+        summary = _differentiable(Rule(_take, _take_back), dataclasses.replace(batch, sources=(source,)))
     assert summary.picked is not None
     return jnp.where(batch.ids >= 0, summary.picked, 0)
 

@@ -75,11 +75,14 @@ def tiles(
         return Plan(_block(budget // size, tokens, least=8), size)
     least, most = platform.rows
     rows = _block(min(tokens // 4, most), tokens, least=least)
+    if not platform.lengths:  # Equal blocks, so that the last is not mostly empty.
+        rows = min(_even(tokens, rows, max(rows // 16, 1)), tokens)
     width = max(source.rows["hidden"].shape[1] for source in sources if "hidden" in source.rows)
     # A forward tile has one shape whatever the mask, since a matmul's bits may depend on its shape.
     stack = min(platform.stack, -(-tokens // rows)) if backward else 1
     columns = platform.tile // (rows * stack)
-    if head_grad or rows < tokens or columns * 8 < size:
+    rounded = head_grad and any(x.itemsize == 2 for source in sources for x in source.columns.values())
+    if rounded or rows < tokens or columns * 8 < size:
         columns = min(columns, platform.window // max(width, 1))
     else:
         columns = size  # One small tile, and no copy of the head.
@@ -87,8 +90,7 @@ def tiles(
     if columns >= size:
         return Plan(rows, size, False, lengths, stack)
     # Windows of equal width leave the least overlap.
-    steps = -(-size // max(columns // LANES * LANES, LANES))
-    columns = min(-(-size // (steps * LANES)) * LANES, size)
+    columns = min(_even(size, max(columns // LANES * LANES, LANES), LANES), size)
     return Plan(rows, columns, platform.columns_outer and rows < tokens, lengths, stack)
 
 
@@ -110,12 +112,20 @@ def kernel_rows(size: int, tokens: int, *, emits: bool) -> int:
 
 def gathers(platform: Platform, source: Source, tokens: int, count: int) -> Plan:
     """For `count` columns of the head gathered for each row."""
+    if source.is_array:
+        return Plan(tokens, count)
     return Plan(_block(platform.gathered // max(count * source.rows["hidden"].shape[1], 1), tokens, least=1), count)
 
 
 def is_few(count: int, source: Source) -> bool:
     """Whether gathering `count` columns for each row beats a matmul over all of them, whose operands are reused."""
     return source.has_matrix and count <= max(source.size // 64, 64)
+
+
+def _even(total: int, most: int, multiple: int) -> int:
+    """The least `multiple` that covers `total` in as few steps as `most` does."""
+    steps = -(-total // most)
+    return -(-total // (steps * multiple)) * multiple
 
 
 def _block(rows: int, tokens: int, least: int) -> int:

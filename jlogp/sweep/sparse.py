@@ -1,6 +1,7 @@
 """A few columns for each row, at the cost of those columns: each row is a one-row tile of its own gathered head."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -16,6 +17,18 @@ from jlogp.sweep.varying import vary_like
 from jlogp.sweep.walk import Batch, Grads, map_rows, zero_sums
 
 T = TypeVar("T")
+
+
+def gathered(source: Source, ids: Array) -> Source:
+    """Array logits cut down to the columns `ids`, by a gather that autodiff can go back through."""
+
+    def cut(arrays: Arrays) -> Arrays:
+        take = functools.partial(jnp.take_along_axis, indices=ids, axis=1, mode="clip")
+        return {name: take(x) if name == "logits" else x for name, x in arrays.items()}
+
+    return dataclasses.replace(
+        source, rows=cut(source.rows), targets=cut(source.targets), columns={}, size=ids.shape[1]
+    )
 
 
 def forward(batch: Batch, ids: Array) -> Array:
