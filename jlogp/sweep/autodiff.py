@@ -75,21 +75,34 @@ def _differentiable(rule: Rule, batch: Batch) -> Summary:
         return rule.forward(batch, tuple({} for _ in targets))[0]
 
     def run_forward(targets: Any, batch: Any) -> tuple[Summary, Any]:
-        batch = custom_vjp_primal_tree_values(batch)
+        values, batch = custom_vjp_primal_tree_values((targets, batch))
         dtypes = tuple({k: jnp.zeros(0, x.value.dtype) for k, x in group.items() if x.perturbed} for group in targets)
         with precision():
             summary, saved = rule.forward(batch, zeros(batch, dtypes))
+        summary = _first_order(summary, values)
         return summary, (batch, dtypes, summary, saved)
 
     def run_backward(residuals: Any, cotangents: Summary) -> tuple[Any, None]:
         batch, dtypes, summary, saved = residuals
         cotangents = jax.tree.map(lambda ct: None if isinstance(ct, SymbolicZero) else ct, cotangents)
+        cotangents = _first_order(cotangents, None)
         with precision():
             grads = rule.backward(with_cotangents(batch, summary, cotangents), zeros(batch, dtypes), saved)
         return tuple({k: group.get(k) for k in keys} for group, keys in zip(grads, names, strict=True)), None
 
     run.defvjp(run_forward, run_backward, symbolic_zeros=True)
     return run(targets, lax.stop_gradient(dataclasses.replace(batch, sources=sources)))
+
+
+@jax.custom_jvp
+def _first_order(result: Any, inputs: Any) -> Any:
+    """The rules read their inputs as constants, so an outer derivative would silently be zero."""
+    return result
+
+
+@_first_order.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise TypeError("jlogp's functions have first derivatives only; jlogp.reference can be differentiated to any order")
 
 
 def _sweep(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Jacobian | fused.Guess]:

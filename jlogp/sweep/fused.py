@@ -25,7 +25,7 @@ from jlogp.sweep.walk import Batch, Grads, fold_columns, map_rows, put_columns, 
 class Guess(NamedTuple):
     summary: Summary
     live: Array
-    cotangents: Summary
+    effects: Array  # Of the cotangents that each block used.
     grads: Grads  # Not rounded yet.
     made: Array  # False on a platform where guessing does not pay. XLA folds this constant, and drops the rest.
 
@@ -35,14 +35,15 @@ Predictor = Callable[[Batch, Summary], Batch]
 
 
 def forward(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Guess]:
-    def run(batch: Batch, predictor: Predictor, blank: tuple[Summary, Grads], sums: Grads, plan: Plan | None) -> Any:
+    def run(batch: Batch, predictor: Predictor, blank: Any, sums: Grads, plan: Plan | None) -> Any:
         if plan is None:
-            return (plain_forward(job, batch)[0], blank[1]), sums, vary_like(jnp.array(False), batch)
+            return (plain_forward(job, batch)[0], *blank[1:]), sums, vary_like(jnp.array(False), batch)
 
-        def block(rows: Batch, carry: tuple[Grads, Array]) -> tuple[tuple[Summary, Grads], tuple[Grads, Array]]:
+        def block(rows: Batch, carry: tuple[Grads, Array]) -> tuple[Any, tuple[Grads, Array]]:
             summary, stash = _stash(job, rows, plan.columns, carry[1])
-            row_grads, sums = _gradients(job, predictor(rows, summary), plan.columns, stash, zeros, carry[0])
-            return (summary, row_grads), (sums, stash)
+            rows = predictor(rows, summary)
+            row_grads, sums = _gradients(job, rows, plan.columns, stash, zeros, carry[0])
+            return (summary, row_grads, effects(summary, rows.cotangents)), (sums, stash)
 
         stash = vary_like(lax.empty((-(-batch.size // plan.columns), plan.rows, plan.columns), batch.dtype), batch)
         results, (sums, _) = map_rows(block, batch, plan.rows, blank, (sums, stash))
@@ -53,7 +54,8 @@ def forward(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Guess]:
 
 
 def guess(job: Job, batch: Batch, zeros: Grads, run: Callable[..., Any]) -> tuple[Summary, Guess]:
-    """`run(batch, predictor, blank, sums)` gives the rows' summary and gradients, the columns', and `Guess.made`.
+    """`run(batch, predictor, blank, sums)` gives the rows' summary, gradients and `effects`, then the columns'
+    gradients, and `Guess.made`.
 
     `batch.predict(summary)` gives the cotangents of all rows' summaries, each from that row's alone.
     """
@@ -67,8 +69,18 @@ def guess(job: Job, batch: Batch, zeros: Grads, run: Callable[..., Any]) -> tupl
         everyone = jax.tree.map(lambda whole, x: whole.at[index].set(x, mode="drop"), blank, summary)
         return with_cotangents(rows, summary, jax.tree.map(lambda ct: ct[rows.given], predict(everyone)))
 
-    (summary, row_grads), sums, made = run(batch, predictor, (blank, row_zeros), zero_sums(batch, column_zeros))
-    return summary, Guess(summary, batch.live, predict(summary), join((row_grads, sums)), made)
+    blanks = blank, row_zeros, jnp.zeros_like(blank.picked, shape=(tokens, 3))
+    (summary, row_grads, used), sums, made = run(
+        batch, predictor, vary_like(blanks, batch), zero_sums(batch, column_zeros)
+    )
+    return summary, Guess(summary, batch.live, used, join((row_grads, sums)), made)
+
+
+def effects(summary: Summary, cotangents: Summary) -> Array:
+    """`[N, 3]`: about how much each cotangent adds to a row's gradient."""
+    (_, *sums), total = cotangents.moments[0], summary.moments[0].total[:, None]
+    terms = [cotangents.picked, *(None if ct is None else ct[:, None] * total for ct in sums)]
+    return jnp.hstack([jnp.zeros_like(total) if x is None else x for x in terms])
 
 
 def _stash(job: Job, rows: Batch, width: int, stash: Array) -> tuple[Summary, Array]:
@@ -94,15 +106,7 @@ def _gradients(job: Job, rows: Batch, width: int, stash: Array, like: Grads, sum
 
 def backward(batch: Batch, zeros: Grads, guess: Guess, exact: Callable[[], Grads]) -> Grads:
     """The guessed gradients, scaled, if the real cotangents are a multiple of the predicted ones; else `exact()`."""
-
-    def effects(cotangents: Summary) -> Array:
-        """`[N, 3]`: about how much each cotangent adds to a row's gradient."""
-        (_, *sums), total = cotangents.moments[0], summary.moments[0].total[:, None]
-        terms = [cotangents.picked, *(None if ct is None else ct[:, None] * total for ct in sums)]
-        return jnp.where(live, jnp.hstack([jnp.zeros_like(total) if x is None else x for x in terms]), 0)
-
-    summary, live = guess.summary, guess.live[:, None]
-    real, predicted = effects(batch.cotangents), effects(guess.cotangents)
+    real, predicted = jnp.where(guess.live[:, None], effects(guess.summary, batch.cotangents), 0), guess.effects
     largest = jnp.argmax(jnp.abs(predicted))
     scale = jnp.where(predicted.ravel()[largest] == 0, 0, real.ravel()[largest] / predicted.ravel()[largest])
     slack = 32 * jnp.finfo(batch.dtype).eps * jnp.abs(real).sum(axis=1, keepdims=True)

@@ -89,7 +89,7 @@ def predicting(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Jacobian 
         return forward(job, batch)
 
     def run(batch: Batch, predictor: fused.Predictor, blank: Any, sums: Grads) -> Any:
-        def block(rows: Batch, sums: Grads) -> tuple[tuple[Summary, Grads], Grads]:
+        def block(rows: Batch, sums: Grads) -> tuple[Any, Grads]:
             summary, exponentials, factor = _exponentials(job, rows, with_pick=True)
             rows = predictor(rows, summary)
             assert rows.ids is not None
@@ -97,7 +97,8 @@ def predicting(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Jacobian 
             weights = jnp.where(picks.hits(exponentials, rows.ids), d_picked, d_total[:, None])
             d_raw = jnp.where(rows.live[:, None], scale_rows(1 / _temperature(rows), weights) * exponentials, 0)
             row_grads, column_grads = split(rows, (_pull_back_raw(rows, d_raw.astype(jnp.bfloat16), tuple(zeros[0])),))
-            return (summary, row_grads), jax.tree.map(_add_front, sums, column_grads)
+            used = fused.effects(summary, rows.cotangents)
+            return (summary, row_grads, used), jax.tree.map(_add_front, sums, column_grads)
 
         rows = plan.kernel_rows(batch.size, len(batch.live), emits=True)
         return *map_rows(block, _aligned(batch), rows, blank, sums, compact=True), vary_like(jnp.array(True), batch)
