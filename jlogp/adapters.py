@@ -12,7 +12,6 @@ from jlogp.shapes import (
     as_array,
     check_per_token,
     check_shape,
-    first_offender,
     floats,
     integers,
     per_token,
@@ -97,8 +96,6 @@ def checked_lora(lora: Any, tokens: Shape, width: int, size: int) -> LoRAWeights
         if stack:
             raise ValueError(f"lora.a has shape {a.shape}, a stack of adapters, so lora.adapter_ids must choose")
         return LoRAWeights(a, b, scale, None, inputs)
-    ids, count = integers("lora.adapter_ids", lora.adapter_ids), len(a) if stack else 1
+    ids = integers("lora.adapter_ids", lora.adapter_ids)
     check_per_token("lora.adapter_ids", ids, tokens)
-    if (bad := first_offender(lambda x: x >= count, ids)) is not None:
-        raise ValueError(f"lora.adapter_ids holds {bad}, but the adapters are numbered 0 to {count - 1}")
     return LoRAWeights(a, b, scale, ids, inputs)

@@ -57,6 +57,7 @@ class LazyLogits:
 
     def materialize(self, vocab_size: int | VocabLayout | None = None) -> Array:
         """The whole array. Given a `vocab_size`, here or in `lazy_logits`, it is in token order without padding."""
+        check_unbatched(self)
         return _materialize(self, self.vocab_size if vocab_size is None else vocab_size)
 
 
@@ -111,6 +112,14 @@ def _checked_matrix(name: str, matrix: ArrayLike | None, hidden: Array) -> Array
     return array
 
 
+def check_unbatched(logits: LazyLogits) -> None:
+    for name in ("kernel", "embedding"):
+        if (matrix := getattr(logits, name)) is not None:
+            check_shape(
+                name, matrix, (None, None), "a LazyLogits cannot be stacked; call lazy_logits after vmap or scan"
+            )
+
+
 def _checked_softcap(softcap: float | None) -> float | None:
     if isinstance(softcap, jax.core.Tracer):
         raise TypeError("softcap must be a Python number, but is traced; close over it or make it a static argument")
@@ -132,6 +141,8 @@ def _trace_head(head_fn: Callable[[Array], Array], hidden: Array) -> tuple[Closu
         with jax.sharding.use_abstract_mesh(mesh):
             return close(head_fn, row)
 
+    if getattr(getattr(head_fn, "__self__", head_fn), "is_initializing", bool)():
+        head_fn(jnp.zeros((1, hidden.shape[-1]), jax.typeof(hidden).dtype))  # A Linen module makes its parameters.
     closure, result = trace(varying_axes(hidden))
     if (axes := varying_axes((hidden, closure))) != varying_axes(hidden):
         closure, result = trace(axes)

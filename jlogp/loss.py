@@ -13,7 +13,7 @@ from jlogp.axes import as_spec, automatic, explicit_axes, mesh_of
 from jlogp.closures import Closure, close
 from jlogp.logits import LazyLogits, Logits
 from jlogp.logprobs import label_stats, stats_of
-from jlogp.mesh import Shard, Tokens
+from jlogp.mesh import Shard, Tokens, manual_axes, replicated
 from jlogp.normalise import TokenStats
 from jlogp.request import Options, Request, request
 from jlogp.shapes import as_array, check_per_token, check_shape
@@ -38,16 +38,19 @@ def token_loss(
         logits: `[..., V]`, an array or `LazyLogits`.
         labels: `[...]`. A negative one is ignored.
         *per_token: Scalars, or arrays with a value for each sequence or token. `loss_fn` gets them spread over the
-            tokens, with zeros for ignored ones.
+            tokens. An ignored token's may be NaN.
         **options: `mask`, `temperature`, `vocab_size`, `vocab_axis` and `implementation`.
     """
     call = request(options, logits=logits).with_labels(labels)
-    extras = jax.tree.map(as_array, per_token)
+    extras = jax.tree.map(as_array, per_token, is_leaf=lambda x: isinstance(x, list))
     for path, x in jax.tree.leaves_with_path(extras):
         check_per_token(f"per_token{jax.tree_util.keystr(path)}", x, call.shape, trailing=True)
     like = jax.eval_shape(lambda: call.run(label_stats, None, Entropy()))
     live, extras = _spread(
-        Tokens(call.mask, None, call.labels, extras), call.shape, mesh_of(call.logits), _spec(like.logprobs)
+        replicated(Tokens(call.mask, None, call.labels, extras), manual_axes(call.logits, call.vocab_axes)),
+        call.shape,
+        mesh_of(call.logits),
+        _spec(like.logprobs),
     )
 
     def total(stats: TokenStats) -> Array:
@@ -74,7 +77,14 @@ def _spec(x: Any) -> Any:
 def _spread(tokens: Tokens, shape: tuple[int, ...], mesh: Any, spec: Any) -> tuple[Array, Any]:
     def spread(tokens: Tokens) -> tuple[Any, Any]:
         live, _, _, extras = tokens.spread(shape)
-        keep = lambda x: jnp.where(lax.expand_dims(live, range(len(shape), x.ndim)), x, jnp.zeros_like(x))  # noqa: E731
+
+        def keep(x: Array) -> Array:
+            """An ignored token's value stays, as a divisor must, unless it is not finite. It gets no gradient."""
+            if not jnp.issubdtype(x.dtype, jnp.floating):
+                return x
+            ignored = lax.stop_gradient(jnp.where(jnp.isfinite(x), x, 0))
+            return jnp.where(lax.expand_dims(live, range(len(shape), x.ndim)), x, ignored)
+
         return live, jax.tree.map(keep, extras)
 
     return automatic(spread, mesh, spec, tokens)

@@ -1,6 +1,7 @@
 """What every public function does first: check its arguments, then hand one jitted task to the mesh."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypedDict
 
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 from jlogp import mesh
 from jlogp.axes import Axes, as_axes
 from jlogp.layout import VocabLayout, token_count
-from jlogp.logits import LazyLogits, Logits
+from jlogp.logits import LazyLogits, Logits, check_unbatched
 from jlogp.mesh.unchecked import is_unchecked
 from jlogp.shapes import Shape, as_array, check_per_token, check_shape, first_offender, floats, integers
 
@@ -78,6 +79,12 @@ class Request:
         """`fn(shard, (labels, inputs), shared, *settings)`. Each input is spread over the tokens from the left."""
         if self.temperature is not None:
             self.check_live("temperature", self.temperature, lambda t: ~((t > 0) & (t < np.inf)), "positive and finite")
+        for lora in (part.lora for part in self.logits if isinstance(part, LazyLogits)):
+            if lora is not None and lora.adapter_ids is not None:
+                count = len(lora.a) if lora.a.ndim == 3 else 1
+                self.check_live(
+                    "lora.adapter_ids", lora.adapter_ids, functools.partial(np.less_equal, count), f"less than {count}"
+                )
         task = mesh.Task(fn, settings, self.vocab_size, self.vocab_axes, self.implementation)
         manual = jax.sharding.get_abstract_mesh().manual_axes if self.vocab_axes else ()
         # There the backward pass depends on where `grad` is taken, so it must not come from `jit`'s cache.
@@ -112,6 +119,9 @@ def request(options: Options, **named: Logits | ArrayLike) -> Request:
             f"unexpected keyword argument {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}"
         )
     logits = tuple(x if isinstance(x, LazyLogits) else floats(name, x) for name, x in named.items())
+    for part in logits:
+        if isinstance(part, LazyLogits):
+            check_unbatched(part)
     first, *others = named
     check_shape(first, logits[0], (..., None), "[..., V]")
     for name, other in zip(others, logits[1:], strict=True):

@@ -70,7 +70,7 @@ def _sample(shard: Shard, inputs: tuple[None, Array], shared: None) -> Sample:
 def _sample_filtered(shard: Shard, inputs: tuple[None, Any], shared: None, k: int) -> Sample:
     uniforms, top_p = inputs[1]
     rest, logits, ids = candidates(shard, k)
-    best, ids = best_of(logits, ids, k)
+    best, ids = best_of(shard, logits, ids, k)
     logits = jnp.take_along_axis(logits, best, axis=1)
     # A NaN that was not among the best must still show.
     invalid = jnp.isnan(rest.total)

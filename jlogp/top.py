@@ -14,6 +14,7 @@ from jlogp.mesh import Shard
 from jlogp.normalise import normalise
 from jlogp.request import Options, request
 from jlogp.sweep.moments import Moments
+from jlogp.sweep.varying import vary_like
 
 
 def top_logprobs(logits: Logits | ArrayLike, k: int, **options: Unpack[Options]) -> tuple[Array, Array]:
@@ -38,7 +39,7 @@ def checked_count(name: str, k: Any) -> int:
 
 def _top_logprobs(shard: Shard, inputs: Any, shared: None, k: int) -> tuple[Array, Array]:
     rest, logits, ids = candidates(shard, k)
-    best, ids = best_of(logits, ids, k)
+    best, ids = best_of(shard, logits, ids, k)
     return jnp.take_along_axis(normalise(logits, rest).logprobs, best, axis=1), ids
 
 
@@ -49,14 +50,14 @@ def candidates(shard: Shard, k: int) -> tuple[Moments, Array, Array]:
     return shard.merge(local), shard.gather(logits), shard.gather(ids)
 
 
-def best_of(logits: Array, ids: Array, k: int) -> tuple[Array, Array]:
+def best_of(shard: Shard, logits: Array, ids: Array, k: int) -> tuple[Array, Array]:
     """The places and ids of the best `k` candidates. Of equals the lowest id is first, however they were sharded."""
     logits = lax.stop_gradient(logits)
     ids = jnp.where(jnp.isneginf(logits), -1, ids)
     places = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
-    if ids.shape[1] == k:
+    if not shard.axes:  # One shard's candidates are in order already.
         return places, ids
-    _, ids, places = lax.sort((-logits, ids, places + 0 * ids), num_keys=2)
+    _, ids, places = lax.sort((-logits, ids, vary_like(places, ids)), num_keys=2)
     return places[:, :k], ids[:, :k]
 
 

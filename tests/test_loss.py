@@ -34,7 +34,7 @@ def check_loss(problem, loss, wrt=None, with_stats=False, place=lambda params: p
 
     def plain(p):
         stats = jax.tree.map(lambda x: x * mask, plain_stats(problem.full(p), labels))
-        total = (loss(stats, p["old"] * mask, p["advantage"][:, None] * mask, p["bonus"]) * mask).sum()
+        total = (loss(stats, p["old"] * mask, p["advantage"][:, None], p["bonus"]) * mask).sum()
         return (total, stats) if with_stats else total
 
     params = place(problem.params()) | extras | {"old": np.where(mask, old, np.nan)}
@@ -73,6 +73,23 @@ def test_every_kind_of_logits(head):
 def test_a_loss_that_mixes_tokens_is_still_exact(set_tiles):
     set_tiles()
     check_loss(Problem(masked=True), across_tokens)
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_a_sequence_level_loss_that_spans_blocks(accelerator, set_tiles):
+    set_tiles(accelerator=accelerator)
+
+    def gspo(stats, old, advantage, bonus):
+        return advantage * jnp.exp((stats.logprobs - old).mean(-1, keepdims=True)) + 0 * old
+
+    check_loss(Problem(tokens=(2, 12)), gspo)
+
+
+def test_a_divisor_for_each_sequence_leaves_closed_over_gradients_finite():
+    def total(w):
+        return jlogp.token_loss(lambda s, n: w * s.logprobs / n, np.zeros((2, 2, 4)), [[0, -1], [1, 2]], [1.0, 2.0])[0]
+
+    np.testing.assert_allclose(jax.grad(total)(1.0), -2 * np.log(4), rtol=1e-6)
 
 
 def test_the_statistics_are_differentiable_too():

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import jlogp
 from jlogp import request
@@ -243,6 +243,16 @@ def test_head_functions_that_differ_in_a_constant_are_not_confused():
     for scale in (1.0, 1.0000001, 2.0):
         logits = jlogp.lazy_logits(jnp.array([0, 1e7]), head_fn=lambda x, scale=scale: x * scale)
         assert jlogp.token_logprobs(logits, 0) == -np.float32(1e7) * np.float32(scale)
+
+
+def test_a_linen_head_makes_its_parameters():
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, hidden):
+            return jlogp.token_logprobs(jlogp.lazy_logits(hidden, head_fn=linen.Dense(4)), 0)
+
+    params = Model().init(jax.random.key(0), jnp.ones(3))
+    np.testing.assert_allclose(Model().apply(params, jnp.zeros(3)), -np.log(4), rtol=1e-6)
 
 
 def test_import_is_light():

@@ -167,6 +167,8 @@ def run_on_shard(task: Task, axes: Axes, logits: tuple[Logits, ...], tokens: Tok
 
     logits = tuple(map_parts(lambda x, has_tokens, _: flatten(x) if has_tokens else x, part) for part in logits)
     live, temperature, labels, inputs = jax.tree.map(flatten, tokens)
+    live, labels, inputs = replicated((live, labels, inputs), axes)
+    inputs = jax.tree.map(lambda x: unchecked.replicated_input(x, axes), inputs)
     dtype = result_dtype([jax.ShapeDtypeStruct((), part.dtype) for part in logits])
     sources = tuple(to_source(part, dtype, live) for part in logits)
     shard = Shard(Batch(sources, live), axes, task.vocab_size, task.implementation, live)
@@ -186,6 +188,17 @@ def run_on_shard(task: Task, axes: Axes, logits: tuple[Logits, ...], tokens: Tok
         return unchecked.replicated_result(x, axes)
 
     return jax.tree.map(finish, task.fn(shard, (labels, inputs), shared, *task.settings))
+
+
+def replicated(tree: T, axes: Axes) -> T:
+    """Type as replicated what is equal on all shards, such as gathered labels. Else the results would count as one
+    for each shard, and their cotangents add up."""
+
+    def first(x: Array) -> Array:
+        over = tuple(axis for axis in axes if axis in varying_axes(x))
+        return lax.psum(jnp.where(lax.axis_index(over) == 0, x, jnp.zeros_like(x)), over).astype(x.dtype) if over else x
+
+    return jax.tree.map(first, tree)
 
 
 def _prepare(source: Source, rows: dict, columns: dict, varying: frozenset, axes: Axes) -> Source:

@@ -24,12 +24,12 @@ def total_columns(logits: tuple[Logits, ...], vocab_axes: Axes) -> int:
     """The columns on all shards together."""
     if not vocab_axes:
         return logits[0].shape[-1]
-    return logits[0].shape[-1] * _size(mesh_of(logits), _manual_axes(logits, vocab_axes))
+    return logits[0].shape[-1] * _size(mesh_of(logits), manual_axes(logits, vocab_axes))
 
 
 def run(task: Task, logits: tuple[Logits, ...], tokens: Tokens, shared: Any = None) -> Any:
     """Run a task on any mesh or none. `shared` is replicated."""
-    mesh, manual = mesh_of((logits, tokens)), _manual_axes(logits, task.vocab_axes)
+    mesh, manual = mesh_of((logits, tokens)), manual_axes(logits, task.vocab_axes)
     free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
     if not free:
         _check_layout(task, mesh, manual)
@@ -49,13 +49,13 @@ def run(task: Task, logits: tuple[Logits, ...], tokens: Tokens, shared: Any = No
     return automatic(split, mesh, as_spec(*token_axes), logits, tokens, shared)
 
 
-def _manual_axes(logits: tuple[Logits, ...], axes: Axes) -> Axes:
+def manual_axes(logits: tuple[Logits, ...], axes: Axes) -> Axes:
     """Those of `axes` over which the caller has already split the vocabulary."""
     mesh = mesh_of(logits) if axes else None
     if mesh is None:
         return ()
     if unknown := [axis for axis in axes if axis not in mesh.axis_names]:
-        where = "there is no mesh: shard the arrays, or use jax.set_mesh, shard_map or pmap"
+        where = "there is no mesh that jlogp can see: shard the arrays, or use jax.set_mesh (not `with mesh:`)"
         raise ValueError(
             f"vocab_axis names {unknown[0]!r}, but "
             + (where if mesh.empty else f"the mesh's axes and sizes are {dict(mesh.shape)}")

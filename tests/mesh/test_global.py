@@ -117,8 +117,9 @@ def test_gather():
     check(PROBLEM, lambda z, **o: jlogp.gather_logprobs(z, ids, **o), plain, place=TUNIX.placer(True, "kernel"))
 
 
-def test_top():
-    check_top(PROBLEM, 12, place=TUNIX.placer(True, "kernel"))
+@pytest.mark.parametrize(("vocab_size", "k"), [(29, 12), (None, 40)])
+def test_top(vocab_size, k):
+    check_top(dataclasses.replace(PROBLEM, vocab_size=vocab_size), k, place=TUNIX.placer(True, "kernel"))
 
 
 @pytest.mark.parametrize(("name", "wrt"), [("kl", ["hidden", "q_hidden"]), ("js", None)])

@@ -154,3 +154,23 @@ def test_vmap_around_a_mesh():
     sharded = jax.device_put(z, jax.NamedSharding(mesh(), P(None, "dp", "tp")))
     actual = jax.vmap(jax.grad(lambda z, y: jlogp.token_logprobs(z, y, vocab_axis="tp").sum()))(sharded, labels)
     np.testing.assert_allclose(actual, jax.nn.one_hot(labels, 8) - jax.nn.softmax(z), atol=1e-6)
+
+
+def test_gathered_labels_do_not_multiply_the_gradient():
+    z, labels = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32), np.array([1, 7, -1, 4])
+
+    def total(z, labels):
+        labels = jax.lax.all_gather(labels, "tp", tiled=True)
+        fused = jlogp.token_loss(lambda stats: stats.logprobs, z, labels, vocab_axis="tp")[0]
+        return fused + jlogp.token_logprobs(z, labels, vocab_axis="tp").sum()
+
+    run = jax.shard_map(jax.grad(total), mesh=mesh(1), in_specs=(P(None, "tp"), P("tp")), out_specs=P(None, "tp"))
+    wanted = 2 * (jax.nn.one_hot(labels, 8) - jax.nn.softmax(z)) * (labels >= 0)[:, None]
+    np.testing.assert_allclose(jax.jit(run)(z, labels), wanted, atol=1e-6)
+
+
+def test_gradient_of_beta_inside_pmap():
+    p, q = np.float32([[0, 1], [3, 2]]), np.float32([[2, 1], [0, 0]])
+    js = lambda beta, p, q, **options: jlogp.js_divergence(p, q, beta=beta, **options)
+    actual = jax.pmap(lambda p, q: jax.grad(js)(0.3, p, q, vocab_axis="tp"), "tp")(p, q)
+    np.testing.assert_allclose(actual, jax.grad(js)(0.3, p.ravel(), q.ravel()), rtol=1e-5)
