@@ -10,7 +10,6 @@ of one peer, and only its fastest is shown. Times drift between runs, so compare
 import dataclasses
 import os
 import platform
-import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -37,7 +36,7 @@ class Way:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    seconds: float  # median over the rounds
+    seconds: float  # the best round: noise only ever adds time
     compile_seconds: float | None  # tracing included; None without `jit`
     scratch_bytes: int | None  # beyond inputs and outputs; None without `jit`
     error: float | None  # relative distance from the first way's output
@@ -52,7 +51,7 @@ def compare(ways: Mapping[str, Way], *, rounds: int = 5, tolerance: float = 2e-2
         for name in _still_in_the_race(samples):
             samples[name].append(_time(prepared[name][0]))
     return {
-        name: Result(statistics.median(samples[name]), compile_seconds, scratch, errors.get(name))
+        name: Result(min(samples[name]), compile_seconds, scratch, errors.get(name))
         for name, (_, compile_seconds, scratch) in prepared.items()
     }
 

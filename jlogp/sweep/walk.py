@@ -185,8 +185,8 @@ def _columns_then_rows(
     """Each window of the head is sliced once, and its gradient is complete, and rounded, before the next."""
 
     def run(blocks: Blocks) -> tuple[State, Grads]:
-        # Every column is written, so an accelerator need not clear them first.
-        grads = vary_like(jax.tree.map(_empty_like, column_grads), batch) if plan.lengths else column_grads
+        # Every column is written, so they need not be cleared first.
+        grads = vary_like(jax.tree.map(_empty_like, column_grads), batch)
         states = vary_like(start(blocks.rows.size), batch)
         states, grads = _fold_blocks(step, batch, blocks, plan.columns, (states, grads))
         states = jax.tree.map(lambda x: _gather(blocks.slot, x), states)
