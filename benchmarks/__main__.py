@@ -7,7 +7,7 @@ import sys
 
 import benchmarks
 
-SUPPORT_MODULES = {"__main__", "harness", "peers", "workload"}
+SUPPORT_MODULES = {"__main__", "accelerator_checks", "accelerator_jobs", "harness", "peers", "workload"}
 
 
 def main(argv: list[str]) -> None:

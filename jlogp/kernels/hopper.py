@@ -14,14 +14,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 
 GROUPS = 2  # Warpgroups that multiply.
 GROUP_ROWS = 64  # The height of one `wgmma`.
 SPAN = 64  # bf16 elements in the 128-byte swizzle. Every axis that TMA reads or writes is a multiple of it.
 H100_MULTIPROCESSORS = 132
+INTERPRET = False  # Run in Pallas' interpreter, with race detection, on any platform.
+_CLUSTERS, _BLOCKS, _GROUPS = "jlogp_clusters", "jlogp_blocks", "jlogp_groups"
 
-# (product [rows, columns], its first column, row vectors, column vectors) -> (row vectors, a bf16 tile or None)
-Epilogue = Callable[[Array, Array, Any, Any], tuple[Any, Array | None]]
+# Folded over a tile, `SPAN` columns at a time so that it needs few registers beside the accumulator:
+# (the last part's results or None, product, its first column, row vectors, column vectors) -> (results, bf16 or None)
+Epilogue = Callable[[Any, Array, Array, Any, Any], tuple[Any, Array | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,53 +52,103 @@ class Operands(NamedTuple):
 def multiply(
     epilogue: Epilogue, operands: Operands, vocab_axis: int, tiling: Tiling, *, approx_math: bool
 ) -> tuple[Any, Array | None]:
-    """The epilogue's row vectors, `[tiles, N]`, and its tiles as one `[N, V]`. Columns past V are zeros to it.
+    """The epilogue's results, each `[tiles, N]`, and its bf16 parts as one `[N, V]`.
 
     `approx_math` uses the hardware's own functions: its `exp` is as good as f32, but its `tanh` has 11 bits.
     """
     tokens, size = len(operands.hidden), operands.matrix.shape[vocab_axis]
-    assert not tokens % tiling.rows and not any(n % SPAN for n in operands.matrix.shape)
+    assert (
+        not tokens % tiling.rows
+        and not tiling.columns % (2 * SPAN)
+        and not any(n % SPAN for n in operands.matrix.shape)
+    )
     tiles = pl.cdiv(size, tiling.columns)
-    vectors, emitted = _result_types(epilogue, operands, tiling)
+    vectors, emitted = _result_types(epilogue, operands)
     results = (
         jax.tree.map(lambda x: jax.ShapeDtypeStruct((tiles, tokens), x.dtype), vectors),
         emitted and jax.ShapeDtypeStruct((tokens, size), emitted.dtype),
     )
-    inputs, input_tree = jax.tree.flatten(operands._replace(count=operands.count.astype(jnp.int32).reshape(1)))
+    count = operands.count.astype(jnp.int32).reshape(1)
+    inputs, input_tree = jax.tree.flatten(operands._replace(count=count if INTERPRET else _cuda_only.bind(count)))
     outputs, output_tree = jax.tree.flatten(results)
 
-    def jlogp_head(*refs: Any) -> None:
+    def jlogp_head(*refs: Any, scratch: _Scratch) -> None:
         ins, outs = input_tree.unflatten(refs[: len(inputs)]), output_tree.unflatten(refs[len(inputs) :])
-        _Kernel(epilogue, tiling, vocab_axis, ins, *outs).run()
+        _Kernel(epilogue, tiling, vocab_axis, ins, outs[0], outs[1], scratch).run()
 
     # A host that only compiles has no GPU to ask.
     blocks = getattr(jax.local_devices()[0], "core_count", H100_MULTIPROCESSORS)
     call = plgpu.kernel(
         jlogp_head,
         out_type=outputs,
+        scratch_types={"scratch": _scratch(tiling, vocab_axis, emitted is not None)},
         grid=(min(blocks // tiling.cluster, tiles * tokens // tiling.rows),),
-        grid_names=("jlogp_clusters",),
+        grid_names=(_CLUSTERS,),
         cluster=(tiling.cluster,),
-        cluster_names=("jlogp_blocks",),
+        cluster_names=(_BLOCKS,),
         num_threads=GROUPS + 1,
-        thread_name="jlogp_groups",
+        thread_name=_GROUPS,
         compiler_params=plgpu.CompilerParams(approx_math=approx_math),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if INTERPRET else None,
     )
     return output_tree.unflatten(call(*inputs))
 
 
-def _result_types(epilogue: Epilogue, operands: Operands, tiling: Tiling) -> tuple[Any, Any]:
+def _refuse(context: mlir.LoweringRuleContext, x: Any) -> Any:
+    platforms = ", ".join(context.module_context.platforms)
+    raise ValueError(f'implementation="mosaic_gpu" needs a Hopper GPU, but the program is lowered for {platforms}')
+
+
+# The identity. The platform is known only at lowering, and there Pallas' own error would not name the option.
+_cuda_only = Primitive("jlogp_cuda_only")
+_cuda_only.def_abstract_eval(lambda x: x)
+batching.defvectorized(_cuda_only)
+mlir.register_lowering(_cuda_only, _refuse)
+mlir.register_lowering(_cuda_only, lambda context, x: [x], platform="cuda")
+
+
+def _result_types(epilogue: Epilogue, operands: Operands) -> tuple[Any, Any]:
     def vectors(tree: Any, length: int) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((length,), x.dtype), tree)
 
-    product, first = jax.ShapeDtypeStruct((GROUP_ROWS, tiling.columns), jnp.float32), jnp.int32(0)
-    rows, columns = vectors(operands.rows, GROUP_ROWS), vectors(operands.columns, tiling.columns)
-    return jax.eval_shape(epilogue, product, first, rows, columns)
+    product, first = jax.ShapeDtypeStruct((GROUP_ROWS, SPAN), jnp.float32), jnp.int32(0)
+    rows, columns = vectors(operands.rows, GROUP_ROWS), vectors(operands.columns, SPAN)
+    return jax.eval_shape(epilogue, None, product, first, rows, columns)
+
+
+class _Scratch(NamedTuple):
+    hidden: Any  # The ring's stages.
+    matrix: Any
+    loaded: Any  # A barrier for each stage.
+    free: Any
+    staging: Any  # Two slots for each warpgroup's bf16 parts, on their way out.
+
+
+def _scratch(tiling: Tiling, vocab_axis: int, emits: bool) -> _Scratch:
+    def buffers(*shape: int) -> Any:
+        swizzled = plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128)
+        return plgpu.SMEM(shape, jnp.bfloat16, transforms=swizzled)
+
+    # A load of the matrix lands in every block of the cluster, so all of them must be done with its stage.
+    barrier = (
+        functools.partial(plgpu.ClusterBarrier, collective_axes=(_BLOCKS,)) if tiling.cluster > 1 else plgpu.Barrier
+    )
+    return _Scratch(
+        buffers(tiling.stages, GROUPS * GROUP_ROWS, SPAN),
+        buffers(tiling.stages, *_oriented(SPAN, tiling.columns, vocab_axis)),
+        plgpu.Barrier(num_arrivals=2, num_barriers=tiling.stages),
+        barrier(num_arrivals=GROUPS, num_barriers=tiling.stages),
+        buffers(GROUPS, 2, GROUP_ROWS, SPAN) if emits else None,
+    )
+
+
+def _oriented(depth: Any, columns: Any, vocab_axis: int) -> tuple[Any, Any]:
+    return (depth, columns) if vocab_axis else (columns, depth)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
-    """The kernel's body, over references to device memory."""
+    """The kernel's body, over references. A step is one `SPAN` of a tile's depth; they are counted across tiles."""
 
     epilogue: Epilogue
     tiling: Tiling
@@ -101,76 +156,91 @@ class _Kernel:
     operands: Operands
     vectors: Any
     emitted: Any
+    scratch: _Scratch
 
     def run(self) -> None:
-        hidden, matrix, _, _, count = self.operands
-        ring = self._pipeline(0, 0, None).get_allocations(hidden, matrix)
-        staging = None
+        lax.cond(lax.axis_index(_GROUPS) < GROUPS, self._compute, self._feed)
+
+    @property
+    def _depth(self) -> int:
+        return self.operands.hidden.shape[1] // SPAN
+
+    def _stage(self, step: Array) -> Array:
+        return lax.rem(step, jnp.int32(self.tiling.stages))
+
+    def _each_tile(self, visit: Callable[[Array, Array, Array], None]) -> Array:
+        """`visit(row, column, first step)` for this block's tiles. Returns the number of steps."""
+        height = pl.cdiv(self.operands.count[0], jnp.int32(self.tiling.rows))
+        width = pl.cdiv(self.operands.matrix.shape[self.vocab_axis], self.tiling.columns)
+        cluster, clusters = lax.axis_index(_CLUSTERS), jnp.int32(lax.axis_size(_CLUSTERS))
+        mine = lax.div(height * width - cluster + clusters - 1, clusters)
+
+        @pl.loop(0, mine)
+        def _(i: Array) -> None:
+            row, column = plgpu.planar_snake(cluster + i * clusters, (height, width), 1, min(self.tiling.band, width))
+            visit(row * self.tiling.cluster + lax.axis_index(_BLOCKS), column, i * self._depth)
+
+        return mine * self._depth
+
+    def _feed(self) -> None:
+        # A multiprocessor has 512 registers for one thread of each warpgroup: 24 here, and 240 for each of the others.
+        plgpu.set_max_registers(24, action="decrease")
+        ring, shared_by = self.scratch, _BLOCKS if self.tiling.cluster > 1 else None
+
+        def load_tile(row: Array, column: Array, first_step: Array) -> None:
+            rows = pl.ds(row * (GROUPS * GROUP_ROWS), GROUPS * GROUP_ROWS)
+            columns = pl.ds(column * self.tiling.columns, self.tiling.columns)
+
+            @pl.loop(0, self._depth)
+            def _(k: Array) -> None:
+                stage, depth = self._stage(first_step + k), pl.ds(k * SPAN, SPAN)
+                pl.when(first_step + k >= self.tiling.stages)(lambda: plgpu.barrier_wait(ring.free.at[stage]))
+                hidden = self.operands.hidden.at[rows, depth]
+                matrix = self.operands.matrix.at[_oriented(depth, columns, self.vocab_axis)]
+                plgpu.copy_gmem_to_smem(hidden, ring.hidden.at[stage], ring.loaded.at[stage])
+                plgpu.copy_gmem_to_smem(matrix, ring.matrix.at[stage], ring.loaded.at[stage], collective_axes=shared_by)
+
+        steps = self._each_tile(load_tile)
+        # A block must outlive the last arrivals at its barriers, some of which come from another block.
+        last = pl.loop(jnp.maximum(steps - self.tiling.stages, 0), steps)
+        last(lambda step: plgpu.barrier_wait(ring.free.at[self._stage(step)]))
+
+    def _compute(self) -> None:
+        plgpu.set_max_registers(240, action="increase")
+        self._each_tile(self._compute_tile)
         if self.emitted is not None:
-            staging = plgpu.SMEM((GROUPS, 2, GROUP_ROWS, SPAN), self.emitted.dtype, transforms=_swizzled())
+            plgpu.wait_smem_to_gmem(0)
 
-        @functools.partial(pl.run_scoped, ring=ring, staging=staging, collective_axes="jlogp_groups")
-        def _(ring: Any, staging: Any) -> None:
-            height = pl.cdiv(count[0], jnp.int32(self.tiling.rows))
-            width = pl.cdiv(matrix.shape[self.vocab_axis], self.tiling.columns)
+    def _product(self, first_step: Array, accumulator: Any) -> Array:
+        ring = self.scratch
 
-            @pl.loop(lax.axis_index("jlogp_clusters"), height * width, step=lax.axis_size("jlogp_clusters"))
-            def _(index: Array) -> None:
-                row, column = plgpu.planar_snake(index, (height, width), 1, min(self.tiling.band, width))
-                row = row * self.tiling.cluster + lax.axis_index("jlogp_blocks")
-                compute = functools.partial(self._compute, row, column, staging)
-                self._pipeline(row, column, compute)(hidden, matrix, allocations=ring)
+        @pl.loop(0, self._depth)
+        def _(k: Array) -> None:
+            stage = self._stage(first_step + k)
+            hidden = ring.hidden.at[stage, pl.ds(lax.axis_index(_GROUPS) * GROUP_ROWS, GROUP_ROWS)]
+            matrix = ring.matrix.at[stage]
+            plgpu.barrier_wait(ring.loaded.at[stage])
+            plgpu.wgmma(accumulator, hidden, matrix if self.vocab_axis else matrix.transpose((1, 0)))
+            plgpu.wgmma_wait(0)  # Meanwhile the other warpgroup keeps the tensor cores busy.
+            plgpu.barrier_arrive(ring.free.at[stage])
 
-            if staging is not None:
-                plgpu.wait_smem_to_gmem(0)
+        return accumulator[...]
 
-    def _pipeline(self, row: Any, column: Any, compute: Any) -> Any:
-        """Over the depth of one tile."""
-
-        def step(_: Any, hidden: Any, matrix: Any, accumulator: Any) -> Any:
-            mine = hidden.at[pl.ds(lax.axis_index("jlogp_groups") * GROUP_ROWS, GROUP_ROWS)]
-            plgpu.wgmma(accumulator, mine, matrix if self.vocab_axis else matrix.transpose((1, 0)))
-            plgpu.wgmma_wait(0)  # The stage is released next. The other warpgroup keeps the tensor cores busy.
-            return accumulator
-
-        order = 1 if self.vocab_axis else -1
-        hidden = plgpu.BlockSpec((GROUPS * GROUP_ROWS, SPAN), lambda k: (row, k), transforms=_swizzled())
-        matrix = plgpu.BlockSpec(
-            (SPAN, self.tiling.columns)[::order],
-            lambda k: (k, column)[::order],
-            transforms=_swizzled(),
-            collective_axes=("jlogp_blocks",) if self.tiling.cluster > 1 else (),
-        )
-        return plgpu.emit_pipeline_warp_specialized(
-            step,
-            grid=(self.operands.hidden.shape[1] // SPAN,),
-            in_specs=[hidden, matrix],
-            max_concurrent_steps=self.tiling.stages,
-            num_compute_wgs=GROUPS,
-            memory_registers=40,
-            wg_axis="jlogp_groups",
-            compute_context=compute,
-        )
-
-    def _compute(self, row: Array, column: Array, staging: Any, accumulate: Callable[[Any], Any]) -> None:
-        """One warpgroup's part of one tile."""
-        group, width = lax.axis_index("jlogp_groups"), self.tiling.columns
-        my_rows, first = pl.ds((row * GROUPS + group) * GROUP_ROWS, GROUP_ROWS), column * width
+    def _compute_tile(self, row: Array, column: Array, first_step: Array) -> None:
+        group, width = lax.axis_index(_GROUPS), self.tiling.columns
+        my_rows, vectors = pl.ds((row * GROUPS + group) * GROUP_ROWS, GROUP_ROWS), None
         rows = _load(self.operands.rows, my_rows, 0)
-
-        def product(accumulator: Any) -> Array:
-            accumulate(accumulator)
-            return accumulator[...]
-
-        raw = pl.run_scoped(product, plgpu.ACC((GROUP_ROWS, width), jnp.float32))
-        vectors, tile = self.epilogue(raw, first, rows, _load(self.operands.columns, pl.ds(first, width), 1))
-        if tile is not None:
-            for i in range(width // SPAN):
-                slot = staging.at[group, i % 2]
+        tile = pl.run_scoped(functools.partial(self._product, first_step), plgpu.ACC((GROUP_ROWS, width), jnp.float32))
+        for i, start in enumerate(range(0, width, SPAN)):
+            first = column * width + start
+            columns = _load(self.operands.columns, pl.ds(first, SPAN), 1)
+            vectors, part = self.epilogue(vectors, tile[:, start : start + SPAN], first, rows, columns)
+            if part is not None:
+                slot = self.scratch.staging.at[group, i % 2]
                 plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-                slot[...] = tile[:, i * SPAN : (i + 1) * SPAN]
+                slot[...] = part
                 plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(slot, self.emitted.at[my_rows, pl.ds(first + i * SPAN, SPAN)])
+                plgpu.copy_smem_to_gmem(slot, self.emitted.at[my_rows, pl.ds(first, SPAN)])
         for ref, x in zip(jax.tree.leaves(self.vectors), jax.tree.leaves(vectors), strict=True):
             ref[column, my_rows] = x
 
@@ -179,7 +249,3 @@ def _load(refs: Any, part: Any, axis: int) -> Any:
     """Vectors, laid out to broadcast along `axis` of an accumulator."""
     layout = plgpu.Layout.WGMMA.reduce(1 - axis)
     return jax.tree.map(lambda ref: plgpu.load(ref.at[part], layout=layout, optimized=False), refs)
-
-
-def _swizzled() -> tuple[Any, ...]:
-    return plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128)

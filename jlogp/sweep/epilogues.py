@@ -28,17 +28,20 @@ def summarize(
     The picked column of that holds 0, or with `with_pick` the slope alone. Rows that are not live hold anything.
     """
 
-    def epilogue(tile: Batch, raw: Array) -> tuple[Any, Array | None]:
-        (source,), lowest = tile.sources, jnp.finfo(raw.dtype).min
+    def epilogue(before: Any, tile: Batch, raw: Array) -> tuple[Any, Array | None]:
+        (source,), statistic = tile.sources, job.statistic
         assert tile.ids is not None
         z = source.finish(raw)
         picked = jnp.where(picks.hits(z, tile.ids), z, 0).sum(axis=1)
         z = picks.ban(z, tile.ids)
-        peak = jnp.maximum(z.max(axis=1), lowest)
+        peak = jnp.maximum(z.max(axis=1), jnp.finfo(z.dtype).min if before is None else before[0].peak)
         (shifted,) = moments.shift([z], [peak])
         e = jnp.exp(shifted)
-        weighted = moments.entropy_terms(shifted, e).sum(axis=1) if job.statistic.slopes[0] else None
+        weighted = moments.entropy_terms(shifted, e).sum(axis=1) if statistic.slopes[0] else None
         results = Moments(peak, e.sum(axis=1), weighted), picked
+        if before is not None:
+            (merged,) = moments.add(moments.rescale(statistic, before[:1], [peak]), results[:1])
+            results = merged, before[1] + picked
         if tile.given is None:
             return results, None
         e *= jnp.exp(peak - tile.given)[:, None]
@@ -52,10 +55,13 @@ def summarize(
 def pull_back_finish(job: Job, batch: Batch, with_temperature: bool) -> tuple[Array, Array | None]:
     """The bf16 gradient of the raw logits, and perhaps the temperature's."""
 
-    def epilogue(tile: Batch, raw: Array) -> tuple[Array | None, Array]:
+    def epilogue(before: Array | None, tile: Batch, raw: Array) -> tuple[Array | None, Array]:
         (source,), (dz,) = tile.sources, cotangents(job, tile, [raw])
-        d_temperature = source.pull_back(raw, dz, tile.live, ("temperature",)) if with_temperature else {}
-        return d_temperature.get("temperature"), source.pull_back_finish(raw, dz, tile.live).astype(jnp.bfloat16)
+        d_raw = source.pull_back_finish(raw, dz, tile.live).astype(jnp.bfloat16)
+        if not with_temperature:
+            return None, d_raw
+        (d_temperature,) = source.pull_back(raw, dz, tile.live, ("temperature",)).values()
+        return d_temperature if before is None else before + d_temperature, d_raw
 
     d_temperature, d_raw = _multiply(epilogue, batch, skip=False)
     assert d_raw is not None
@@ -79,21 +85,20 @@ def aligned(source: Source, multiple: int = hopper.SPAN) -> Source:
 
 
 def _multiply(
-    epilogue: Callable[[Batch, Array], tuple[Any, Array | None]], batch: Batch, *, skip: bool
+    epilogue: Callable[[Any, Batch, Array], tuple[Any, Array | None]], batch: Batch, *, skip: bool
 ) -> tuple[Any, Array | None]:
-    """Run `epilogue(tile, raw)` in the kernel. With `skip`, only as far as the last live row."""
+    """Run `epilogue(results so far, tile, raw)` in the kernel. With `skip`, only as far as the last live row."""
     tokens, source = len(batch.live), aligned(batch.sources[0])
     name, everything = matrix_name(source), dataclasses.replace(batch, sources=(), predict=None)
     vectors = dataclasses.replace(source, columns={k: x for k, x in source.columns.items() if k not in FACTOR})
     rows = everything, {k: x for k, x in source.rows.items() if k != "hidden"}
     columns = aligned(vectors, TILING.columns).columns
 
-    def in_registers(product: Array, first: Array, loaded_rows: Any, loaded_columns: Any) -> tuple[Any, Array | None]:
-        (tile, own_rows), own_columns = jax.tree.map(_unpack, (loaded_rows, loaded_columns), (rows, columns))
-        part = Source(own_rows | {"logits": product}, own_columns, TILING.columns, source.dtype, {}, source.softcap)
-        return epilogue(
-            dataclasses.replace(tile, sources=(part,), ids=(loaded_rows[0].ids - first)[:, None]), part.raw()
-        )
+    def in_registers(before: Any, product: Array, first: Array, *loaded: Any) -> tuple[Any, Array | None]:
+        (tile, own_rows), own_columns = jax.tree.map(_unpack, loaded, (rows, columns))
+        part = Source(own_rows | {"logits": product}, own_columns, hopper.SPAN, source.dtype, {}, source.softcap)
+        ids = (loaded[0][0].ids - first)[:, None]
+        return epilogue(before, dataclasses.replace(tile, sources=(part,), ids=ids), part.raw())
 
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, -tokens % TILING.rows)] + [(0, 0)] * (x.ndim - 1))
@@ -114,8 +119,7 @@ def _pack(x: Array) -> Array:
 
 
 def _unpack(x: Array, like: Array) -> Array:
-    x = x != 0 if like.dtype == bool else x
-    return lax.expand_dims(x, range(1, like.ndim))
+    return lax.expand_dims(x != 0 if like.dtype == bool else x, range(1, like.ndim))
 
 
 def _merge(statistic: Statistic, tiles: Moments) -> Moments:

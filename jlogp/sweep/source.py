@@ -99,7 +99,8 @@ class Source:
         others = tuple(name for name in names if name != "temperature")
         grads = self.pull_back_raw(self.pull_back_finish(raw, dz, used), used, others) if others else {}
         if "temperature" in names:
-            grads["temperature"] = -jnp.where(dz == 0, 0, dz * self.finish(raw)).sum(axis=1) / self.rows["temperature"]
+            moment = jnp.where(dz == 0, 0, dz * self.finish(raw)).sum(axis=1)
+            grads["temperature"] = -moment * (1 / self.rows["temperature"])
         return grads
 
     def pull_back_finish(self, raw: Array, dz: Array, used: Array) -> Array:
