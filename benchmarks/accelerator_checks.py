@@ -37,7 +37,7 @@ CASES = [
 TINY_CASES = [Case("embedding", (9, 64, 70), "entropy", softcap=30.0, temperature=0.7, padding=3)]
 
 
-def run(case: Case, implementation: str) -> Iterator[dict]:
+def run(case: Case, implementation: str, same_bits: bool = True) -> Iterator[dict]:
     """A row for each bias. They share one compiled program."""
     params, labels, mask = _inputs(case)
     columns = np.arange(case.shape[2])
@@ -56,8 +56,7 @@ def run(case: Case, implementation: str) -> Iterator[dict]:
             {k: poisoned[k] for k in wrt}, {k: poisoned[k] for k in poisoned.keys() - wrt}, ids, mask
         )
         row = _compare(actual, grads, *_reference(case, inputs, ids, mask))
-        unmasked = np.asarray(without_grad(inputs, ids, np.ones_like(mask)).logprobs)
-        if not np.array_equal(np.asarray(actual.logprobs), unmasked * mask):
+        if same_bits and not np.array_equal(actual.logprobs, without_grad(inputs, ids, mask | True).logprobs * mask):
             row.setdefault("failure", "the bits depend on the mask or on the gradient")
         yield {"name": f"{case}, {name}"} | row
 

@@ -73,8 +73,9 @@ def _all_jobs(setup: Setup) -> dict[str, Callable[[], Iterator[dict]]]:
 def _check(setup: Setup, implementation: str) -> Iterator[dict]:
     cases = checks.TINY_CASES if setup.tiny else checks.CASES
     cases = [case for case in cases if implementation == "xla" or case.head != "array"]
+    same_bits = not (setup.tiny and implementation == "mosaic_gpu")  # The interpreter rounds by a row's position.
     with concurrent.futures.ThreadPoolExecutor() as pool:  # Compiling is most of the time, and runs in parallel.
-        for rows in pool.map(lambda case: list(checks.run(case, implementation)), cases):
+        for rows in pool.map(lambda case: list(checks.run(case, implementation, same_bits)), cases):
             yield from rows
 
 

@@ -73,7 +73,8 @@ def multiply(
     outputs, output_tree = jax.tree.flatten(results)
 
     def jlogp_head(*refs: Any, scratch: _Scratch) -> None:
-        ins, outs = input_tree.unflatten(refs[: len(inputs)]), output_tree.unflatten(refs[len(inputs) :])
+        ins = jax.tree.unflatten(input_tree, refs[: len(inputs)])
+        outs = jax.tree.unflatten(output_tree, refs[len(inputs) :])
         _Kernel(epilogue, tiling, vocab_axis, ins, outs[0], outs[1], scratch).run()
 
     # A host that only compiles has no GPU to ask.
@@ -91,7 +92,7 @@ def multiply(
         compiler_params=plgpu.CompilerParams(approx_math=approx_math),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if INTERPRET else None,
     )
-    return output_tree.unflatten(call(*inputs))
+    return jax.tree.unflatten(output_tree, call(*inputs))
 
 
 def _refuse(context: mlir.LoweringRuleContext, x: Any) -> Any:
@@ -126,7 +127,7 @@ class _Scratch(NamedTuple):
 
 def _scratch(tiling: Tiling, vocab_axis: int, emits: bool) -> _Scratch:
     def buffers(*shape: int) -> Any:
-        swizzled = plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128)
+        swizzled = plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
         return plgpu.SMEM(shape, jnp.bfloat16, transforms=swizzled)
 
     # A load of the matrix lands in every block of the cluster, so all of them must be done with its stage.

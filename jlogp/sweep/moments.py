@@ -117,12 +117,12 @@ def absorb_in_one_read(statistic: Statistic, old: Moments, z: Array, group: int)
         return add(rescale(statistic, [a], peaks), rescale(statistic, [b], peaks))[0]
 
     scalar = old.peak.dtype.type
-    nothing = Moments(jnp.finfo(scalar).min, scalar(0), None if old.weighted is None else scalar(0))
+    nothing = Moments(scalar(jnp.finfo(scalar).min), scalar(0), None if old.weighted is None else scalar(0))
     z = jnp.pad(z.astype(old.peak.dtype), ((0, 0), (0, -z.shape[1] % group)), constant_values=-jnp.inf)
     parts = jnp.split(z, group, axis=1)
     peak = functools.reduce(jnp.maximum, parts, nothing.peak)
     shifted = [part - peak for part in parts]
-    weighted = None if old.weighted is None else sum(entropy_terms(x, jnp.exp(x)) for x in shifted)
+    weighted: Any = None if old.weighted is None else sum(entropy_terms(x, jnp.exp(x)) for x in shifted)
     groups = Moments(peak, sum(map(jnp.exp, shifted)), weighted)
     return (merge(old, lax.reduce(groups, nothing, merge, (1,))),)
 

@@ -120,8 +120,9 @@ def _exponentials(job: Job, rows: Batch, *, with_pick: bool) -> tuple[Summary, A
         far = rows.live & (total > 0) & (jnp.abs(peak - origin) > REACH)
         return far.any(), jnp.where(far, peak, origin), summary, exponentials
 
+    assert rows.ids is not None
     sample, tokens = rows.sources[0].window(0, SPAN), len(rows.live)
-    guess = sample.finish(sample.raw()).max(axis=1)
+    guess = picks.ban(sample.finish(sample.raw()), rows.ids).max(axis=1)  # As the peak, it leaves out the pick.
     origin = jnp.where(jnp.isfinite(guess), guess, 0) + REACH / 2
     first = jnp.array(True), origin, empty_summary(job, rows, tokens), lax.empty((tokens, rows.size), jnp.bfloat16)
     _, origin, summary, exponentials = lax.while_loop(lambda state: state[0], attempt, vary_like(first, rows))

@@ -77,6 +77,24 @@ def test_a_frozen_head_needs_no_backward_sweep(monkeypatch):
     check_stats(Bf16Problem("kernel", tokens=(2, 150), **EVERYTHING), "logprobs", wrt=["hidden"], **KERNEL)
 
 
+def test_a_confident_label_and_an_offset_cost_no_second_launch(monkeypatch):
+    launches, summarize = [], epilogues.summarize
+
+    def counted(*args, **kwargs):
+        jax.debug.callback(lambda: launches.append(None))
+        return summarize(*args, **kwargs)
+
+    def total(hidden):
+        logits = jlogp.lazy_logits(hidden, kernel=params["matrix"], bias=60.0 * (np.arange(64) == 3) - 300)
+        return jlogp.token_logprobs(logits, np.full(4, 3), **KERNEL).sum()
+
+    monkeypatch.setattr(epilogues, "summarize", counted)
+    params = Bf16Problem(tokens=(4,), columns=64).params()
+    jax.block_until_ready(jax.jit(jax.grad(total))(params["hidden"]))
+    jax.effects_barrier()
+    assert len(launches) == 1
+
+
 def test_token_loss_needs_no_backward_sweep(monkeypatch):
     no_backward_sweep(monkeypatch)
     problem = Bf16Problem("embedding", tokens=(2, 150), **EVERYTHING)
