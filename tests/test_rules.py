@@ -52,12 +52,15 @@ def test_bf16_gradients_are_closer_than_the_plain_formulas(wrt):
     problem = Problem("kernel", (300,), 64, 5000, "bfloat16")
     params, plain = problem.params(), lambda z: plain_stats(z, problem.labels).logprobs
     _, exact = expected(lambda p: plain(problem.full(p)), params, problem.mask, wrt)
-    ours, theirs = (
-        jax.jit(lambda p, fn=fn: value_and_grads(fn, p, wrt)[1])(params)
-        for fn in (lambda p: logprobs(problem, p), lambda p: plain((p["hidden"] @ p["matrix"]).astype(jnp.float32)))
-    )
-    for name, x in exact.items():
-        assert np.linalg.norm(np.float64(ours[name]) - x) <= np.linalg.norm(np.float64(theirs[name]) - x)
+
+    def errors(fn):
+        grads = jax.jit(lambda p: value_and_grads(fn, p, wrt)[1])(params)
+        return np.array([np.linalg.norm(np.float64(grads[name]) - x) for name, x in exact.items()])
+
+    ours, logits = errors(lambda p: logprobs(problem, p)), lambda p: (p["hidden"] @ p["matrix"]).astype("float32")
+    assert np.all(ours <= errors(lambda p: plain(jax.lax.reduce_precision(logits(p), 8, 7))))
+    # Left alone, XLA may keep those logits in f32. It then rounds what we round, and only the order of sums differs.
+    assert np.all(ours / errors(lambda p: plain(logits(p))) < 1.0001)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
