@@ -18,7 +18,7 @@ from jlogp.shapes import (
     to_int32,
 )
 
-DOWN_BLOCK = 2048
+DOWN_BLOCK = 2048  # Rows that are widened to f32 at a time.
 
 
 @jax.custom_jvp
@@ -27,7 +27,7 @@ def _tangent_only(x: Array) -> Array:
     return jnp.zeros_like(x)
 
 
-_tangent_only.defjvp(lambda primals, tangents: (jnp.zeros_like(*primals), *tangents))
+_tangent_only.defjvp(lambda primals, tangents: (jnp.zeros_like(primals[0]), tangents[0]))
 
 
 class LoRAWeights(NamedTuple):

@@ -31,7 +31,7 @@ def token_loss(
     """The sum of `loss_fn(stats, *per_token)` over live tokens, and the statistics.
 
     The result and its gradients are those of `token_stats` followed by the sum, but a trained head costs three
-    matmuls, not four.
+    matmuls, not four, on a CPU or with `implementation="mosaic_gpu"`.
 
     Args:
         loss_fn: From `TokenStats` and `per_token` to a loss of the labels' shape. It may close over parameters.

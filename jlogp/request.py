@@ -58,11 +58,7 @@ class Request:
         """Tokens with a negative label are then ignored."""
         ids = integers("labels", labels)
         why = f"the logits have shape {self.logits[0].shape}"
-        if (
-            ids.shape[:-1] == self.shape[:-1]
-            and ids.ndim == len(self.shape) > 0
-            and abs(ids.shape[-1] - self.shape[-1]) == 1
-        ):
+        if self.shape and ids.shape in [(*self.shape[:-1], self.shape[-1] + step) for step in (-1, 1)]:
             why += "; to shift labels and keep their shape, use jlogp.next_token_labels(tokens)"
         check_shape("labels", ids, self.shape, why)
         self._check_range("labels", ids)
@@ -103,14 +99,15 @@ class Request:
 
         if x.ndim and not isinstance(x, jax.core.Tracer) and x.ndim < len(self.shape):
             x = x.reshape(x.shape + (1,) * (len(self.shape) - x.ndim))
-        bad = first_offender(is_bad_and_live, x, self.mask, self.labels) if x.ndim else first_offender(is_bad, x)
+        shared = not x.ndim and self.shape  # By all tokens, so it is bad whatever the mask.
+        bad = first_offender(is_bad, x) if shared else first_offender(is_bad_and_live, x, self.mask, self.labels)
         if bad is not None:
             raise ValueError(f"{name} must be {rule}, but holds {bad}")
 
     def _check_range(self, name: str, ids: Any) -> None:
-        rule = f"less than the vocabulary's size, {self.token_count}"
-        if ids.ndim or self.mask is None or first_offender(lambda mask: mask != 0, self.mask) is not None:
-            self.check_live(name, ids, lambda x: x >= self.token_count, rule)
+        self.check_live(
+            name, ids, lambda x: x >= self.token_count, f"less than the vocabulary's size, {self.token_count}"
+        )
 
 
 def request(options: Options, **named: Logits | ArrayLike) -> Request:

@@ -34,10 +34,11 @@ class Platform(NamedTuple):
     lengths: int = 0
     stack: int = 1
     one_read: bool = False
+    grad_window: int | None = None  # Replaces `window` where the f32 sum of its gradient must stay in cache too.
 
 
 # A tile and its window stay in cache, and the window is copied once for all rows.
-CPU = Platform((128, 512), 2**19, 2**22, 5 * 2**18, 10 * 2**20, 2**20, 7 * 2**24, columns_outer=True)
+CPU = Platform((128, 512), 2**19, 2**22, 5 * 2**18, 10 * 2**20, 2**20, 7 * 2**24, columns_outer=True, grad_window=2**20)
 # Few large matmuls. A loop of run-time length costs a GPU a round trip to the host a step, hence the fixed lengths.
 # A stash would be a few hundred rows, and to add their gradient to an f32 head takes longer than a fourth matmul.
 ACCELERATOR = Platform(
@@ -82,10 +83,9 @@ def tiles(
     stack = min(platform.stack, -(-tokens // rows)) if backward else 1
     columns = platform.tile // (rows * stack)
     rounded = head_grad and any(x.itemsize == 2 for source in sources for x in source.columns.values())
-    if rounded or rows < tokens or columns * 8 < size:
-        columns = min(columns, platform.window // max(width, 1))
-    else:
-        columns = size  # One small tile, and no copy of the head.
+    small = not rounded and rows == tokens and size <= 8 * columns  # Then one tile will do, with no copy of the head.
+    window = platform.grad_window if head_grad and platform.grad_window else platform.window
+    columns = size if small else min(columns, window // max(width, 1))
     lengths = platform.lengths if rows < tokens or head_grad else 0
     if columns >= size:
         return Plan(rows, size, False, lengths, stack)
