@@ -90,7 +90,7 @@ def multiply(
         num_threads=GROUPS + 1,
         thread_name=_GROUPS,
         compiler_params=plgpu.CompilerParams(approx_math=approx_math),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if INTERPRET else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if INTERPRET else None,  # type: ignore[attr-defined]
     )
     return jax.tree.unflatten(output_tree, call(*inputs))
 
@@ -249,4 +249,4 @@ class _Kernel:
 def _load(refs: Any, part: Any, axis: int) -> Any:
     """Vectors, laid out to broadcast along `axis` of an accumulator."""
     layout = plgpu.Layout.WGMMA.reduce(1 - axis)
-    return jax.tree.map(lambda ref: plgpu.load(ref.at[part], layout=layout, optimized=False), refs)
+    return jax.tree.map(lambda ref: plgpu.load(ref.at[part], layout=layout, optimized=False), refs)  # type: ignore[call-arg]

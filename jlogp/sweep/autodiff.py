@@ -62,7 +62,7 @@ def _differentiable(rule: Rule, batch: Batch) -> Summary:
     sources = tuple(dataclasses.replace(source, targets={}) for source in batch.sources)
     names = [tuple(group) for group in targets]
     # The two rules are traced later, perhaps outside the caller's `default_matmul_precision`.
-    precision = functools.partial(jax.default_matmul_precision, jax.config.jax_default_matmul_precision)
+    precision = functools.partial(jax.default_matmul_precision, jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
 
     def zeros(batch: Batch, dtypes: Grads) -> Grads:
         return tuple(
