@@ -1,6 +1,6 @@
 """One device's slice of the vocabulary, and the merge of its row statistics with the other slices'.
 
-Every collective is here or in `unchecked`, outside the sweep's loops and its custom derivative.
+Every collective on values is here or in `unchecked`, outside the sweep's loops and its custom derivative.
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ from jlogp.shapes import Shape, per_token, to_int32
 from jlogp.sweep import Batch, Job, Source, Summary, moments
 from jlogp.sweep.moments import Moments, Statistic
 from jlogp.sweep.varying import vary, vary_like, varying_axes
+from jlogp.sweep.walk import where_live
 
 T = TypeVar("T")
 
@@ -183,11 +184,9 @@ def run_on_shard(task: Task, axes: Axes, logits: tuple[Logits, ...], tokens: Tok
     sources = tuple(_prepare(source, rows, columns, varying, axes) for source in sources)
     shard = dataclasses.replace(shard, batch=Batch(sources, vary(live, varying)))
 
-    def finish(x: Array) -> Array:
-        x = jnp.where(lax.expand_dims(live, range(1, x.ndim)), x, 0).reshape((*shape, *x.shape[1:]))
-        return unchecked.replicated_result(x, axes)
-
-    return jax.tree.map(finish, task.fn(shard, (labels, inputs), shared, *task.settings))
+    results = task.fn(shard, (labels, inputs), shared, *task.settings)
+    results = where_live(live, results, jax.tree.map(jnp.zeros_like, results))
+    return jax.tree.map(lambda x: unchecked.replicated_result(x.reshape((*shape, *x.shape[1:])), axes), results)
 
 
 def replicated(tree: T, axes: Axes) -> T:
