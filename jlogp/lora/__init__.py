@@ -2,8 +2,8 @@
 
 from jlogp.lora.layers import LoRADense, LoRAEmbed, LoRAHead
 from jlogp.lora.merge import merge_lora
-from jlogp.lora.peft_load import load_peft
-from jlogp.lora.peft_save import save_peft
+from jlogp.lora.peft.load import load_peft
+from jlogp.lora.peft.save import save_peft
 from jlogp.lora.targets import apply_lora, find_lora_targets, with_adapters
 
 __all__ = [

@@ -1,8 +1,11 @@
-"""The NNX layers that can take an adapter, and how to read their weights."""
+"""The NNX layers that can take an adapter or that a merge leaves, and how to read their weights."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -22,13 +25,13 @@ class MergedEmbed(nnx.Embed):
 
     vocabulary: Vocabulary
     output_embedding: nnx.Variable | None
+    original: type[nnx.Embed] = nnx.Embed
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         return embed(self, self.vocabulary, inputs, out_sharding)
 
-    def attend(self, query: Array, out_sharding: Any = None) -> Array:
-        table = self.embedding if self.output_embedding is None else self.output_embedding
-        return nnx.Embed.attend(copy_of(self, embedding=table), query, out_sharding)
+    def attend(self, *args: Any, **kwargs: Any) -> Array:
+        return as_head(self).attend(*args, **kwargs)
 
 
 class MergedHead(nnx.Module):
@@ -57,6 +60,7 @@ class MergedLinear(MergedHead, nnx.Linear):  # type: ignore[misc]
 
 
 Head = nnx.Linear | nnx.Embed | MergedHead
+KNOWN = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Embed, MergedEmbed, MergedHead)
 
 
 def copy_of(layer: nnx.Module, kind: type | None = None, /, **changes: Any) -> Any:
@@ -68,6 +72,25 @@ def copy_of(layer: nnx.Module, kind: type | None = None, /, **changes: Any) -> A
     return copy
 
 
+def with_table(base: nnx.Embed, table: nnx.Variable, vocabulary: Vocabulary, has_head: bool) -> nnx.Embed:
+    """`base` with a new input table. Unless the model has a head for it, `attend` goes on using the old one."""
+    old = getattr(base, "output_embedding", None)
+    if old is None and not has_head:
+        old = base.embedding
+    if old is None and vocabulary == Vocabulary() and not any(jax.typeof(table[...]).sharding.spec):
+        return copy_of(base, embedding=table)
+    kind = type(base) if isinstance(base, MergedEmbed) else _merged_kind(type(base))
+    return copy_of(base, kind, embedding=table, vocabulary=vocabulary, output_embedding=old)
+
+
+def as_head(layer: Any) -> Any:
+    """The layer whose weight gives the logits."""
+    if not isinstance(layer, MergedEmbed):
+        return layer
+    table = layer.embedding if layer.output_embedding is None else layer.output_embedding
+    return copy_of(layer, layer.original, embedding=table, output_embedding=None)
+
+
 def weight_name(layer: nnx.Module) -> str | None:
     return next((name for name in WEIGHT_NAMES if isinstance(vars(layer).get(name), nnx.Variable)), None)
 
@@ -76,10 +99,17 @@ def weight_of(layer: nnx.Module) -> nnx.Variable:
     return getattr(layer, str(weight_name(layer)))
 
 
-def has_own_call(layer: nnx.Module) -> bool:
-    """Whether a subclass of a Flax layer may compute more than the product with its weight."""
-    known = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Embed, MergedEmbed, MergedHead)
-    return isinstance(layer, known) and all(type(layer).__call__ is not kind.__call__ for kind in known)
+def vocabulary_of(layer: nnx.Module) -> Vocabulary:
+    vocabulary = getattr(layer, "vocabulary", None)
+    return vocabulary if isinstance(vocabulary, Vocabulary) else Vocabulary()
+
+
+def is_dense(layer: Any) -> bool:
+    try:
+        projection_of(layer)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def projection_of(layer: Any, input_ndim: int | None = None) -> Projection:
@@ -91,16 +121,24 @@ def projection_of(layer: Any, input_ndim: int | None = None) -> Projection:
             raise ValueError("LoRA cannot adapt a LinearGeneral with a batch_axis.")
         contracted = layer.axis if input_ndim else range(len(layer.axis))
         return Projection.from_axes(contracted, input_ndim or len(layer.axis), len(layer.out_features))
-    if isinstance(getattr(layer, "einsum_str", None), str) and weight_name(layer):
-        return Projection.from_einsum(layer.einsum_str)
+    if isinstance(layer, nnx.Module) and weight_name(layer) and isinstance(getattr(layer, "einsum_str", None), str):
+        return Projection.from_einsum(layer.einsum_str)  # type: ignore[attr-defined]
     raise TypeError(f"LoRADense wraps an nnx.Linear, LinearGeneral or Einsum, not {type(layer).__name__}.")
 
 
-def axes_of(layer: nnx.Module, *, as_head: bool = False) -> WeightAxes:
+def axes_of(layer: nnx.Module, *, is_head: bool = False) -> WeightAxes:
     """Axes beyond those that the layer knows of come from building layers with `nnx.vmap`, to scan over them."""
-    table = TIED_TABLE if as_head else KERNEL
-    axes = table if isinstance(layer, nnx.Embed) else projection_of(layer).axes
-    return dataclasses.replace(axes, scanned=weight_of(layer).ndim - len(axes.inputs) - len(axes.outputs))
+    table = TIED_TABLE if is_head else KERNEL
+    axes, shape = table if isinstance(layer, nnx.Embed) else projection_of(layer).axes, weight_of(layer).shape
+    scanned = len(shape) - len(axes.inputs) - len(axes.outputs)
+    if scanned and (own := _declared_shape(layer)) and shape[scanned:] != own:
+        raise ValueError(f"Layers of shape {own} are stacked as {shape}, but LoRA needs the scanned axes first.")
+    return dataclasses.replace(axes, scanned=scanned)
+
+
+def columns_of(layer: nnx.Module) -> int:
+    """How many logits the layer would give as a head."""
+    return math.prod(axes_of(layer, is_head=True).split(weight_of(layer).shape)[2])
 
 
 def embed(layer: nnx.Embed, vocabulary: Vocabulary, tokens: Array, out_sharding: Any) -> Array:
@@ -117,3 +155,19 @@ def head_weights(layer: Head) -> dict[str, Any]:
 
 def result_dtype(layer: Head, x: Array) -> DTypeLike:
     return layer.dtype or jnp.result_type(x, weight_of(layer).dtype)
+
+
+def _declared_shape(layer: Any) -> tuple[int, ...] | None:
+    if isinstance(layer, nnx.Linear):
+        return layer.in_features, layer.out_features
+    if isinstance(layer, nnx.LinearGeneral):
+        return *layer.in_features, *layer.out_features
+    return tuple(layer.kernel_shape) if isinstance(layer, nnx.Einsum) else None
+
+
+@functools.cache
+def _merged_kind(kind: type[nnx.Embed]) -> type[nnx.Embed]:
+    """A subclass of `nnx.Embed` keeps its own methods."""
+    if kind is nnx.Embed:
+        return MergedEmbed
+    return type(f"Merged{kind.__name__}", (kind, MergedEmbed), {"original": kind, "attend": MergedEmbed.attend})

@@ -43,6 +43,7 @@ def check_dropout(rate: float) -> float:
     return rate
 
 
+@jax.jit
 def scale_of(settings: ArrayLike) -> Array:
     """`alpha / rank`, or `alpha / sqrt(rank)` with rank-stabilised scaling."""
     rank, alpha, use_rslora = jnp.unstack(jax.lax.stop_gradient(jnp.asarray(settings, float)), axis=-1)

@@ -15,61 +15,61 @@ from jlogp.axes import automatic, mesh_of
 from jlogp.logits import LazyLogits, lazy_logits
 from jlogp.lora.factors import scale_of
 from jlogp.lora.projection import Projection
-from jlogp.lora.update import Stack, check_adapter_ids, low_rank_update
+from jlogp.lora.sharding import jit_outside_shard_map, sharded_like
+from jlogp.lora.update import Stack, check_adapter_ids, low_rank_update, take
 from jlogp.lora.vocabulary import Vocabulary
 from jlogp.shapes import check_per_token
 
+Dropout = Callable[[Array], Array] | None
+
 
 class Adapters(NamedTuple):
-    """A stack in the shape of its layer, and each token's choice from it."""
+    """A layer's arrays, each with a stack's axis first if it has one, and each token's choice."""
 
-    a: Array  # [n, *in, r]
-    b: Array  # [n, r, *out]
-    scale: Array  # [n]
+    a: Array  # [*in, r]
+    b: Array  # [r, *out]
+    settings: Any  # [3]
     ids: Array
 
+    def stacked(self) -> Stack:
+        """A single adapter is a stack of one."""
+        stack = Stack(self.a, self.b, scale_of(self.settings))
+        return stack if self.settings.ndim == 2 else jax.tree.map(lambda array: array[None], stack)
 
-def choose(a: Array, b: Array, settings: ArrayLike, adapter_ids: ArrayLike | None) -> Adapters:
-    """A single adapter becomes a stack of one, which is on unless its id is negative."""
-    scale = scale_of(settings)
-    if scale.ndim == 0:
-        a, b, scale, adapter_ids = a[None], b[None], scale[None], 0 if adapter_ids is None else adapter_ids
-    if adapter_ids is None:
+
+def checked_ids(adapter_ids: ArrayLike | None, num_adapters: int | None) -> Array:
+    """A single adapter is on unless its id is negative."""
+    if adapter_ids is None and num_adapters:
         raise ValueError(
-            f"This layer holds a stack of {len(scale)} adapters and none is chosen. Pass adapter_ids to it, or call "
+            f"This layer holds a stack of {num_adapters} adapters and none is chosen. Pass adapter_ids to it, or call "
             "with_adapters(model, adapter_ids); -1 chooses the base model."
         )
-    return Adapters(a, b, scale, check_adapter_ids(adapter_ids, len(scale)))
+    return check_adapter_ids(0 if adapter_ids is None else adapter_ids, num_adapters or 1)
 
 
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def add_to_projection(
-    y: Array, x: Array, adapters: Adapters, projection: Projection, precision: lax.PrecisionLike = None
+    y: Array, x: Array, adapters: Adapters, projection: Projection, precision: lax.PrecisionLike
 ) -> Array:
     """`y + lora(x)`, where `y` is the base layer's output."""
 
     def update(x: Array, adapters: Adapters) -> Array:
-        a, b, scale, ids = adapters
+        a, b, scale = adapters.stacked()
+        assert a is not None
         inputs, outputs = a.shape[1:-1], b.shape[2:]
         x = jnp.einsum(projection.equations[0], x.astype(y.dtype))
         tokens = x.shape[: x.ndim - len(inputs)]
         stack = Stack(a.reshape(len(a), -1, a.shape[-1]), b.reshape(*b.shape[:2], -1), scale)
-        flat = low_rank_update(x.reshape(*tokens, math.prod(inputs)), stack, ids, precision)
+        flat = low_rank_update(x.reshape(*tokens, math.prod(inputs)), stack, adapters.ids, precision)
         return jnp.einsum(projection.equations[1], flat.reshape(*tokens, *outputs))
 
     return y + sharded_like(y, update)(x, adapters)
 
 
-def add_to_embedding(
-    y: Array, tokens: Array, adapters: Adapters, vocabulary: Vocabulary, dropout: Callable[[Array], Array] | None
-) -> Array:
-    """`y + a[tokens] @ b`, where `y` holds the base table's rows."""
-    check_per_token("adapter_ids", adapters.ids, tokens.shape)
-    # Adapter and token are separate indices, so no token id can reach the next adapter's rows.
-    ids = jnp.clip(lax.expand_dims(adapters.ids, range(adapters.ids.ndim, tokens.ndim)), 0, len(adapters.a) - 1)
-    rows = vocabulary.lookup(adapters.a, tokens, ids).astype(y.dtype)
-    if dropout:
-        rows = rows * dropout(jnp.ones_like(rows[..., :1]))  # the input is one-hot: a token drops out as a whole
-    return y + sharded_like(y, low_rank_update)(rows, Stack(None, adapters.b, adapters.scale), adapters.ids)
+def add_to_embedding(y: Array, tokens: Array, adapters: Adapters, vocabulary: Vocabulary, dropout: Dropout) -> Array:
+    """`y + a[tokens] @ b`, where `y` holds the base table's rows. The input is one-hot: a token drops out whole."""
+    kept = dropout(jnp.ones_like(y[..., :1])) if dropout else None
+    return _add_to_embedding(vocabulary, y, tokens, adapters, kept)
 
 
 def head_logits(
@@ -77,7 +77,7 @@ def head_logits(
     weights: dict[str, Any],
     dtype: DTypeLike | None,
     adapters: Adapters | None = None,
-    dropout: Callable[[Array], Array] | None = None,
+    dropout: Dropout = None,
     **options: Any,
 ) -> LazyLogits:
     """Lazy logits of `weights` (`kernel` or `embedding`, and `bias`), rounded as a layer of this `dtype` would."""
@@ -87,23 +87,32 @@ def head_logits(
         weights = jax.tree.map(lambda w: w if jnp.promote_types(w.dtype, dtype) == dtype else w.astype(dtype), weights)
     if adapters is None:
         return lazy_logits(hidden, **weights, **options)
-    lora = LoRAWeights(*_only_chosen(adapters), inputs=dropout(hidden) if dropout else None)
+    a, b, settings, ids = _only_chosen(adapters) if _is_sparse(adapters) else adapters
+    lora = LoRAWeights(a, b, scale_of(settings), ids, inputs=dropout(hidden) if dropout else None)
     return lazy_logits(hidden, **weights, **options, lora=lora)
 
 
-def sharded_like(y: Array, fn: Callable[..., Array]) -> Callable[..., Array]:
-    """On Explicit axes, leaves the steps of `fn` to the compiler and gives its result the sharding of `y`."""
-    return functools.partial(automatic, fn, mesh_of(y), jax.typeof(y).sharding.spec)
+@jit_outside_shard_map
+def _add_to_embedding(vocabulary: Vocabulary, y: Array, tokens: Array, adapters: Adapters, kept: Array | None) -> Array:
+    check_per_token("adapter_ids", adapters.ids, tokens.shape)
+    (a, b, scale), ids = adapters.stacked(), adapters.ids
+    assert a is not None
+    # Adapter and token are separate indices, so no token id can reach the next adapter's rows.
+    rows = vocabulary.lookup(a, tokens, lax.expand_dims(ids, range(ids.ndim, tokens.ndim))).astype(y.dtype)
+    return y + sharded_like(y, low_rank_update)(rows if kept is None else rows * kept, Stack(None, b, scale), ids)
 
 
+def _is_sparse(adapters: Adapters) -> bool:
+    return adapters.settings.ndim == 2 and 0 < adapters.ids.size < len(adapters.b)
+
+
+@jax.jit
 def _only_chosen(adapters: Adapters) -> Adapters:
     """A head's tile pays for every adapter of its stack, so with fewer ids than adapters, stack one for each id."""
-    *stacks, ids = adapters
-    if not 0 < ids.size < len(adapters.b):
-        return adapters
-    index = jnp.clip(ids, 0, len(adapters.b) - 1)
-    a, b, scale = (
-        automatic(lambda x, i: x[i.ravel()], mesh_of(stacks), jax.typeof(x).sharding.spec, x, index) for x in stacks
-    )
-    places = jnp.arange(ids.size).reshape(ids.shape)
-    return Adapters(a, b, scale, jnp.where(ids < 0, -1, jnp.where(ids == index, places, ids.size)))
+    a, b, settings, ids = adapters
+
+    def chosen(x: Array, fill: int) -> Array:
+        return automatic(lambda x, i: take(x, i.ravel(), fill), mesh_of(adapters), jax.typeof(x).sharding.spec, x, ids)
+
+    places = jnp.where(ids < len(b), jnp.arange(ids.size).reshape(ids.shape), ids.size)
+    return Adapters(chosen(a, 0), chosen(b, 0), chosen(settings, 1), jnp.where(ids < 0, -1, places))

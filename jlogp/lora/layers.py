@@ -1,5 +1,7 @@
 """NNX layers that add one adapter, or a stack of them, to a base layer."""
 
+import inspect
+import types
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -9,13 +11,13 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jlogp.layout import VocabLayout
+from jlogp.layout import VocabLayout, token_count
 from jlogp.logits import LazyLogits
 from jlogp.lora import bases, functional
 from jlogp.lora.factors import WeightAxes, check_dropout, init_factors, make_settings
+from jlogp.lora.plain import check_plain
 from jlogp.lora.projection import Projection
 from jlogp.lora.sharding import parameter_like
-from jlogp.lora.update import check_adapter_ids
 from jlogp.lora.vocabulary import Vocabulary
 
 
@@ -49,7 +51,6 @@ class LoRALayer(nnx.Module):
     def __init__(
         self,
         base: Any,
-        axes: WeightAxes,
         rank: int | Sequence[int],
         *,
         alpha: float | Sequence[float] | None = None,
@@ -61,10 +62,10 @@ class LoRALayer(nnx.Module):
     ):
         rngs = nnx.Rngs(0) if rngs is None else rngs
         settings = make_settings(rank, alpha, use_rslora, num_adapters)
-        self.base, self.axes = base, axes
+        self.base = base
         self.num_adapters = len(settings) if settings.ndim == 2 else None
-        shape = bases.weight_of(base).shape
-        factors = init_factors(rngs.params(), shape, axes, settings, param_dtype, lookup=isinstance(self, LoRAEmbed))
+        shape, lookup = bases.weight_of(base).shape, isinstance(self, LoRAEmbed)
+        factors = init_factors(rngs.params(), shape, self.axes, settings, param_dtype, lookup=lookup)
         self.lora_a, self.lora_b = self.as_parameters(*factors)
         self.settings = self._state(jnp.asarray(settings))
         self.adapter_ids = nnx.data(None if self.num_adapters else self._state(jnp.int32(0)))
@@ -78,12 +79,20 @@ class LoRALayer(nnx.Module):
                 f"{type(self).__name__} has no .{name}: using it would skip the adapter. Call the layer (a head as a "
                 f"LoRAHead), or read .base.{name} for the weight without its adapter."
             )
-        return getattr(self.base, name)
+        value = getattr(self.base, name)
+        # A method of the base runs on this layer, so that where it calls `self` it meets the adapter.
+        is_method = inspect.ismethod(value) and value.__self__ is self.base
+        return types.MethodType(value.__func__, self) if is_method else value
+
+    @property
+    def axes(self) -> WeightAxes:
+        """Read from the weight as it is now: `nnx.vmap` adds a scanned axis, and inside the scan it is gone."""
+        return bases.axes_of(self.base, is_head=isinstance(self, LoRAHead))
 
     def set_view(self, adapter_ids: ArrayLike | None = None) -> None:
         """Chooses the adapters of calls that name none. `with_adapters` and `nnx.view` call this on a copy."""
         if adapter_ids is not None:
-            self.adapter_ids = self._state(check_adapter_ids(adapter_ids, self.num_adapters or 1))
+            self.adapter_ids = self._state(functional.checked_ids(adapter_ids, self.num_adapters))
 
     def as_parameters(self, a: ArrayLike, b: ArrayLike) -> tuple[nnx.Variable, nnx.Variable]:
         """Both factors as `nnx.LoRAParam`s, each axis sharded as the same axis of the base's weight."""
@@ -93,14 +102,29 @@ class LoRALayer(nnx.Module):
             parameter_like(weight, b, lambda spec: self.axes.of_factors(spec, stack, None)[1], nnx.LoRAParam),
         )
 
+    def adapter(self, slot: int | None, path: str) -> tuple[Array, Array, Array]:
+        """`a`, `b` and the settings of one adapter. `path` names this layer in errors."""
+        arrays, count = (self.lora_a[...], self.lora_b[...], self.settings[...]), self.num_adapters or 1
+        if self.num_adapters is None and slot in (None, 0):
+            return arrays
+        if slot is None or not 0 <= slot < count:
+            raise ValueError(f"{path} holds {count} adapters: slot must be from 0 to {count - 1}, but is {slot}.")
+        return jax.tree.map(lambda array: array[(slice(None),) * self.axes.scanned + (slot,)], arrays)
+
     def _adapters(self, adapter_ids: ArrayLike | None) -> functional.Adapters:
+        settings = self.settings.get_value()
+        if settings.ndim != 1 + bool(self.num_adapters):
+            raise ValueError(
+                "This layer's variables still have a scanned axis. Scan over all of them, not only the parameters."
+            )
         if adapter_ids is None and self.adapter_ids is not None:
-            adapter_ids = self.adapter_ids[...]
-        return functional.choose(self.lora_a[...], self.lora_b[...], self.settings[...], adapter_ids)
+            ids = self.adapter_ids.get_value()
+        else:
+            ids = functional.checked_ids(adapter_ids, self.num_adapters)
+        return functional.Adapters(self.lora_a[...], self.lora_b[...], settings, ids)
 
     def _scanned_shape(self) -> tuple[int, ...]:
-        """Empty also inside the scan, where the weight has lost those axes."""
-        return bases.weight_of(self.base).shape[: -len(self.axes.inputs) - len(self.axes.outputs)]
+        return bases.weight_of(self.base).shape[: self.axes.scanned]
 
     def _state(self, value: Array) -> LoRAState:
         return LoRAState(jnp.broadcast_to(value, self._scanned_shape() + value.shape))
@@ -122,7 +146,7 @@ class LoRADense(LoRALayer):
         bases.projection_of(base)
         if isinstance(base, bases.MergedHead):
             raise TypeError("This head returns LazyLogits: wrap it in LoRAHead.")
-        super().__init__(base, bases.axes_of(base), rank, **options)
+        super().__init__(base, rank, **options)
 
     def __call__(self, inputs: Array, *args: Any, adapter_ids: ArrayLike | None = None, **kwargs: Any) -> Array:
         """`adapter_ids` is one id, one for each sequence or one for each token. Other arguments go to the base."""
@@ -144,7 +168,7 @@ class LoRADense(LoRALayer):
 class LoRAEmbed(LoRALayer):
     """`base(tokens) + scale * a[tokens] @ b`, with `lora_a [V, r]` and `lora_b [r, D]`.
 
-    `attend` is the base's: as in PEFT, an embedding's adapter leaves a tied head alone. See `LoRALayer` for `options`.
+    See `LoRALayer` for `options`.
 
     Args:
         vocab_size: The number of tokens in a padded table, or the `VocabLayout` of its rows.
@@ -160,15 +184,21 @@ class LoRAEmbed(LoRALayer):
         vocab_axis: str | tuple[str, ...] | None = None,
         **options: Unpack[Options],
     ):
-        _check_base("LoRAEmbed", base, nnx.Embed, "nnx.Embed")
-        inherited = getattr(base, "vocabulary", Vocabulary())
+        if not isinstance(base, nnx.Embed):
+            raise TypeError(f"LoRAEmbed wraps an nnx.Embed, not {type(base).__name__}.")
+        check_plain("LoRAEmbed", base, "__call__", bases.KNOWN)
+        inherited = bases.vocabulary_of(base)
         self.vocabulary = Vocabulary(inherited.size if vocab_size is None else vocab_size, vocab_axis or inherited.axis)
-        self.vocabulary.rows_of_tokens(base.embedding.shape[-2])
-        super().__init__(base, bases.axes_of(base), rank, **options)
+        token_count(self.vocabulary.size, base.embedding.shape[-2])
+        super().__init__(base, rank, **options)
 
     def __call__(self, inputs: Array, out_sharding: Any = None, *, adapter_ids: ArrayLike | None = None) -> Array:
         y = bases.embed(self.base, self.vocabulary, inputs, out_sharding)
         return functional.add_to_embedding(y, inputs, self._adapters(adapter_ids), self.vocabulary, self.dropout)
+
+    def attend(self, *args: Any, **kwargs: Any) -> Array:
+        """The base's: as in PEFT, an embedding's adapter leaves a tied head alone."""
+        return self.base.attend(*args, **kwargs)
 
 
 class LoRAHead(LoRALayer):
@@ -187,12 +217,13 @@ class LoRAHead(LoRALayer):
         vocab_size: int | VocabLayout | None = None,
         **options: Unpack[Options],
     ):
-        inherited = getattr(base, "vocabulary", Vocabulary())
-        self.vocabulary = Vocabulary(inherited.size if vocab_size is None else vocab_size)
-        base = base.base if isinstance(base, LoRAEmbed) else base
-        _check_base("LoRAHead", base, bases.Head, "nnx.Linear or nnx.Embed")
-        self.softcap = getattr(base, "softcap", None) if softcap is None else softcap
-        super().__init__(base, bases.axes_of(base, as_head=True), rank, **options)
+        self.vocabulary = Vocabulary(bases.vocabulary_of(base).size if vocab_size is None else vocab_size)
+        base = bases.as_head(base.base if isinstance(base, LoRAEmbed) else base)
+        if not isinstance(base, bases.Head):
+            raise TypeError(f"LoRAHead wraps an nnx.Linear or nnx.Embed, not {type(base).__name__}.")
+        check_plain("LoRAHead", base, "attend" if isinstance(base, nnx.Embed) else "__call__", bases.KNOWN)
+        self.softcap = base.softcap if softcap is None and isinstance(base, bases.MergedHead) else softcap
+        super().__init__(base, rank, **options)
 
     def __call__(self, inputs: Array, *, adapter_ids: ArrayLike | None = None) -> LazyLogits:
         weights, adapters = bases.head_weights(self.base), self._adapters(adapter_ids)
@@ -202,10 +233,3 @@ class LoRAHead(LoRALayer):
     def attend(self, query: Array, *, adapter_ids: ArrayLike | None = None) -> Array:
         """The logits as an array, for a model that was written for `nnx.Embed.attend`."""
         return self(query, adapter_ids=adapter_ids).materialize().astype(bases.result_dtype(self.base, query))
-
-
-def _check_base(name: str, base: Any, kinds: Any, wanted: str) -> None:
-    if not isinstance(base, kinds):
-        raise TypeError(f"{name} wraps an {wanted}, not {type(base).__name__}.")
-    if bases.has_own_call(base):
-        raise TypeError(f"{name} reads its base's weight, and would skip {type(base).__name__}'s own __call__.")

@@ -17,6 +17,7 @@ from jlogp.layout import VocabLayout
 from jlogp.logits import LazyLogits
 from jlogp.lora import functional
 from jlogp.lora.factors import KERNEL, TIED_TABLE, WeightAxes, check_dropout, init_factors, make_settings
+from jlogp.lora.plain import check_plain
 from jlogp.lora.projection import Projection
 from jlogp.lora.vocabulary import Vocabulary
 
@@ -48,15 +49,17 @@ class _LoRALayer(nn.Module):
 
         if adapter_ids is None and self.is_initializing():
             adapter_ids = -1
-        return functional.choose(self.param("lora_a", init, 0), self.param("lora_b", init, 1), settings, adapter_ids)
+        ids = functional.checked_ids(adapter_ids, len(settings) if settings.ndim == 2 else None)
+        return functional.Adapters(self.param("lora_a", init, 0), self.param("lora_b", init, 1), settings, ids)
 
     def _dropout(self, deterministic: bool) -> nn.Dropout | None:
         return nn.Dropout(self.dropout, deterministic=deterministic) if check_dropout(self.dropout) else None
 
-    def _check_base(self, *kinds: type) -> None:
-        if not any(type(self.base).__call__ is kind.__call__ for kind in kinds):
+    def _check_base(self, method: str, *kinds: type) -> None:
+        if not isinstance(self.base, kinds):
             wanted = " or ".join(f"nn.{kind.__name__}" for kind in kinds)
             raise TypeError(f"{type(self).__name__} wraps an {wanted}, not {type(self.base).__name__}.")
+        check_plain(type(self).__name__, self.base, method, kinds)
 
 
 class LoRADense(_LoRALayer):
@@ -86,7 +89,7 @@ class LoRAEmbed(_LoRALayer):
 
     @nn.compact
     def __call__(self, inputs: Array, *, adapter_ids: ArrayLike | None = None, deterministic: bool = False) -> Array:
-        self._check_base(nn.Embed)
+        self._check_base("__call__", nn.Embed)
         vocabulary = Vocabulary(self.vocab_size, self.vocab_axis)
         rows = vocabulary.lookup(self.base.embedding, inputs)
         (y,) = self.base.promote_dtype(rows, dtype=self.base.dtype, inexact=False)
@@ -108,7 +111,7 @@ class LoRAHead(_LoRALayer):
     def __call__(
         self, inputs: Array, *, adapter_ids: ArrayLike | None = None, deterministic: bool = False
     ) -> LazyLogits:
-        self._check_base(nn.Dense, nn.Embed)
+        self._check_base("attend" if isinstance(self.base, nn.Embed) else "__call__", nn.Dense, nn.Embed)
         if isinstance(self.base, nn.Embed):
             weights, name, axes = {"embedding": self.base.embedding}, "embedding", TIED_TABLE
         else:

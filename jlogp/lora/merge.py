@@ -1,6 +1,7 @@
 """Fold adapters into the weights that they adapt."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,12 +12,11 @@ from jax import Array
 
 from jlogp.lora import bases
 from jlogp.lora.factors import WeightAxes, scale_of
-from jlogp.lora.functional import sharded_like
 from jlogp.lora.layers import LoRAEmbed, LoRAHead, LoRALayer
-from jlogp.lora.paths import replace, sites_of
-from jlogp.lora.sharding import parameter_like
-from jlogp.lora.targets import find_heads
-from jlogp.lora.vocabulary import Vocabulary
+from jlogp.lora.paths import Site, adapted, replace, sites_of
+from jlogp.lora.plain import inherits, only_multiplies
+from jlogp.lora.sharding import parameter_like, sharded_like
+from jlogp.lora.targets import has_head
 
 
 def merge_lora(model: nnx.Module, *, slot: int | None = None) -> None:
@@ -25,49 +25,43 @@ def merge_lora(model: nnx.Module, *, slot: int | None = None) -> None:
     Merged weights are new variables, so whatever was tied to the old ones is unchanged.
     """
     sites = sites_of(model)
-    layers = {path: site.module for path, site in sites.items() if isinstance(site.module, LoRALayer)}
-    if not layers:
+    if not (layers := adapted(sites)):
         raise ValueError("The model has no adapters to merge.")
-    has_head = bool(find_heads(sites))
     unique = {id(layer): (path, layer) for path, layer in layers.items()}
-    merged = {key: _merged(path, layer, slot, has_head) for key, (path, layer) in unique.items()}
+    merged = {key: _merged(path, layer, slot, sites) for key, (path, layer) in unique.items()}
     replace({path: merged[id(layer)] for path, layer in layers.items()}, sites)
 
 
-def adapter_in(path: str, layer: LoRALayer, slot: int | None) -> tuple[Array, Array, Array]:
-    """`a`, `b` and the settings of one adapter of `layer`."""
-    arrays = layer.lora_a[...], layer.lora_b[...], layer.settings[...]
-    if layer.num_adapters is None and slot in (None, 0):
-        return arrays
-    if slot is None or not 0 <= slot < (layer.num_adapters or 1):
-        count = layer.num_adapters or 1
-        raise ValueError(f"{path} holds {count} adapters: slot must be from 0 to {count - 1}, but is {slot}.")
-    return jax.tree.map(lambda array: array[(slice(None),) * layer.axes.scanned + (slot,)], arrays)
-
-
-def with_table(base: nnx.Embed, table: nnx.Variable, vocabulary: Vocabulary, has_head: bool) -> nnx.Embed:
-    """`base` with a new input table. In a model with no head of its own, `attend` goes on using the old one."""
-    old = getattr(base, "output_embedding", None)
-    if old is None and not has_head:
-        old = base.embedding
-    if old is None and vocabulary == Vocabulary() and not any(jax.typeof(table[...]).sharding.spec):
-        return bases.copy_of(base, embedding=table)
-    return bases.copy_of(base, bases.MergedEmbed, embedding=table, vocabulary=vocabulary, output_embedding=old)
-
-
-def _merged(path: str, layer: LoRALayer, slot: int | None, has_head: bool) -> nnx.Module:
-    base = layer.base
-    if bases.has_own_call(base):
-        raise TypeError(f"{path} cannot be merged: {type(base).__name__}'s own __call__ would act on the update too.")
-    old = bases.weight_of(base)
-    weight = parameter_like(old, _add_update(old[...], *adapter_in(path, layer, slot), layer.axes))
+def _merged(path: str, layer: LoRALayer, slot: int | None, sites: Mapping[str, Site]) -> nnx.Module:
+    base, old = layer.base, bases.weight_of(layer.base)
+    _check_mergeable(path, layer)
+    weight = parameter_like(old, _add_update(old[...], *layer.adapter(slot, path), layer.axes))
     if isinstance(layer, LoRAEmbed):
-        return with_table(base, weight, layer.vocabulary, has_head)
+        return bases.with_table(base, weight, layer.vocabulary, has_head(sites, base))
     if isinstance(layer, LoRAHead):
         linear = _as_linear(base, weight) if isinstance(base, nnx.Embed) else bases.copy_of(base, kernel=weight)
         kind = bases.MergedLinear if layer.softcap is None and layer.vocabulary.size is None else bases.MergedHead
         return bases.copy_of(linear, kind, softcap=layer.softcap, vocabulary=layer.vocabulary)
     return bases.copy_of(base, **{str(bases.weight_name(base)): weight})
+
+
+def _check_mergeable(path: str, layer: LoRALayer) -> None:
+    base, dtype = layer.base, bases.weight_of(layer.base).dtype
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise TypeError(f"{path} cannot be merged: its weight is quantised to {dtype}, which would lose the update.")
+    if isinstance(layer, LoRAEmbed | LoRAHead):  # These were checked when they were made.
+        return
+    if not (inherits(base, "__call__", bases.KNOWN) if isinstance(base, bases.KNOWN) else _is_plain_einsum(layer)):
+        raise TypeError(f"{path} cannot be merged: {type(base).__name__}'s own __call__ would act on the update too.")
+
+
+def _is_plain_einsum(layer: LoRALayer) -> bool:
+    """Traces one of the scanned modules on one token."""
+    projection, weight, scanned = bases.projection_of(layer.base), bases.weight_of(layer.base), layer.axes.scanned
+    sizes = dict(zip(projection.kernel, weight.shape[scanned:], strict=True))
+    x = jax.ShapeDtypeStruct([sizes.get(axis, 1) for axis in projection.input.replace("...", "")], weight.dtype)
+    module = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[scanned:], array.dtype), layer.base)
+    return only_multiplies(lambda module, x: module(x), module, x)
 
 
 def _as_linear(base: nnx.Embed, table: nnx.Variable) -> nnx.Linear:

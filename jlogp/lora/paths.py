@@ -13,11 +13,12 @@ from jlogp.lora.layers import LoRALayer
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """A module, and the attribute that holds it directly or inside a list, tuple or dict."""
+    """A module, and the attribute that holds it: directly, or as a `leaf` of a list, tuple or dict."""
 
     module: Any
     owner: nnx.Pytree
     attribute: str
+    leaf: int
 
     @property
     def base(self) -> Any:
@@ -33,12 +34,16 @@ def sites_of(model: nnx.Module) -> dict[str, Site]:
     return dict(_walk(model, "", ()))
 
 
+def adapted(sites: Mapping[str, Site]) -> dict[str, LoRALayer]:
+    return {path: site.module for path, site in sites.items() if isinstance(site.module, LoRALayer)}
+
+
 def replace(changes: Mapping[str, Any], sites: Mapping[str, Site]) -> None:
     """Puts a new module at each path."""
     for path, new in changes.items():
         site = sites[path]
         leaves, structure = jax.tree.flatten(vars(site.owner)[site.attribute], is_leaf=_is_node)
-        leaves = [new if leaf is site.module else leaf for leaf in leaves]
+        leaves[site.leaf] = new
         setattr(site.owner, site.attribute, jax.tree.unflatten(structure, leaves))
 
 
@@ -54,10 +59,10 @@ def _walk(owner: nnx.Pytree, prefix: str, ancestors: tuple) -> Iterator[tuple[st
     for attribute, value in vars(owner).items():
         if attribute.startswith("_pytree__"):
             continue
-        for keys, child in jax.tree.leaves_with_path(value, is_leaf=_is_node):
+        for leaf, (keys, child) in enumerate(jax.tree.leaves_with_path(value, is_leaf=_is_node)):
             if isinstance(child, nnx.Module) and not any(child is above for above in (*ancestors, owner)):
                 path = prefix + ".".join([attribute, *(jax.tree_util.keystr((key,), simple=True) for key in keys)])
-                yield path, Site(child, owner, attribute)
+                yield path, Site(child, owner, attribute, leaf)
                 if not isinstance(child, LoRALayer):
                     yield from _walk(child, f"{path}.", (*ancestors, owner))
 

@@ -1,5 +1,6 @@
-"""New parameters that are sharded like the weight that they come from."""
+"""Parameters and results that are sharded like the arrays that they come from."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,20 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
+from jlogp.axes import automatic, mesh_of
+
 Respec = Callable[[tuple], Sequence[Any]]
+
+
+def sharded_like(y: Array, fn: Callable[..., Array]) -> Callable[..., Array]:
+    """On Explicit axes, leaves the steps of `fn` to the compiler and gives its result the sharding of `y`."""
+    return functools.partial(automatic, fn, mesh_of(y), jax.typeof(y).sharding.spec)
+
+
+def jit_outside_shard_map(fn: Callable[..., Array]) -> Callable[..., Array]:
+    """`jit` with a static first argument. A cached trace would hide from `replicated_result` where `grad` is taken."""
+    jitted = jax.jit(fn, static_argnums=0)
+    return lambda *args: (fn if jax.sharding.get_abstract_mesh().manual_axes else jitted)(*args)
 
 
 def parameter_like(

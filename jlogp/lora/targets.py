@@ -33,7 +33,7 @@ def find_lora_targets(model: nnx.Module, *, include_vision: bool = True) -> list
     return [
         path
         for path, site in sites.items()
-        if is_dense(site.module) and path not in heads and not any(pattern.fullmatch(path) for pattern in skipped)
+        if bases.is_dense(site.module) and path not in heads and not any(name.fullmatch(path) for name in skipped)
     ]
 
 
@@ -66,7 +66,7 @@ def apply_lora(
         base = sites[path].module
         kind = layer_kind(base, path in heads, lazy_head)
         if (id(base), kind) not in layers:  # a layer that two paths share has one adapter
-            layers[id(base), kind] = kind(base, rank, **options)
+            layers[id(base), kind] = wrap(path, kind, base, rank, **options)
         changes[path] = layers[id(base), kind]
     replace(changes, sites)
 
@@ -90,7 +90,7 @@ def with_adapters(model: Model, adapter_ids: ArrayLike) -> Model:
 
 def find_heads(sites: Mapping[str, Site]) -> set[str]:
     """The layers that give logits: known by name, or else as a late layer that is the transpose of an embedding."""
-    layers = {path: site.base for path, site in sites.items() if isinstance(site.base, bases.Head)}
+    layers = _adaptable(sites)
     named = {
         path
         for path, layer in layers.items()
@@ -110,23 +110,33 @@ def find_heads(sites: Mapping[str, Site]) -> set[str]:
     return set(shaped[-1:])
 
 
+def has_head(sites: Mapping[str, Site], table: nnx.Embed) -> bool:
+    """Whether a head gives this table's logits. If none does, the model may get them from `attend`."""
+    return any(bases.columns_of(sites[path].base) == bases.columns_of(table) for path in find_heads(sites))
+
+
 def layer_kind(base: Any, is_head: bool, lazy_head: bool) -> type[LoRADense | LoRAEmbed | LoRAHead]:
-    if is_head and (lazy_head or isinstance(base, nnx.Embed | bases.MergedHead)):
+    if is_head and isinstance(base, bases.Head) and (lazy_head or isinstance(base, nnx.Embed | bases.MergedHead)):
         return LoRAHead
     return LoRAEmbed if isinstance(base, nnx.Embed) else LoRADense
 
 
-def is_dense(layer: Any) -> bool:
+def wrap(path: str, kind: type[LoRALayer], base: Any, rank: int | Sequence[int], **options: Any) -> LoRALayer:
     try:
-        bases.projection_of(layer)
-    except (TypeError, ValueError):
-        return False
-    return not isinstance(layer, LoRALayer)
+        return kind(base, rank, **options)
+    except (TypeError, ValueError) as error:
+        can_be_called = kind is LoRAHead and isinstance(base, nnx.Linear) and isinstance(error, TypeError)
+        hint = " Pass lazy_head=False to have it called." * can_be_called
+        raise type(error)(f"{path} cannot take the adapter. {error}{hint}") from error
+
+
+def _adaptable(sites: Mapping[str, Site]) -> dict[str, Any]:
+    layers = {path: site.base for path, site in sites.items()}
+    return {path: layer for path, layer in layers.items() if isinstance(layer, nnx.Embed) or bases.is_dense(layer)}
 
 
 def _match(target: str, sites: Mapping[str, Site]) -> list[str]:
-    layers = [path for path, site in sites.items() if bases.weight_name(site.base)]
-    layers = [path for path in layers if isinstance(sites[path].base, nnx.Embed) or is_dense(sites[path].base)]
+    layers = _adaptable(sites)
     if target in layers:
         paths = [target]
     else:

@@ -31,10 +31,9 @@ def check_adapter_ids(adapter_ids: ArrayLike, count: int) -> Array:
     ids = integers("adapter_ids", adapter_ids)
     if (bad := first_offender(lambda x: x >= count, ids)) is not None:
         raise ValueError(f"adapter_ids holds {bad}, but the layer's adapters are numbered 0 to {count - 1}.")
-    return jnp.asarray(ids) if ids.dtype == jnp.int32 else to_int32(ids)
+    return ids if ids.dtype == jnp.int32 else to_int32(ids)
 
 
-@functools.partial(jax.jit, static_argnames="precision")
 def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike = None) -> Array:
     """`[..., F]` in the dtype of `x [..., D]`. Zero where the id is negative, and NaN where it is past the stack."""
     count, rank, features = stack.b.shape
@@ -51,17 +50,23 @@ def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.Precision
     if count > 1 and (tokens_per_id >= rank or 4 * ids.size <= count):  # a copy of the weights for each id is cheap
         blocks = x.reshape(ids.size, tokens_per_id, -1)
         return _products(blocks, _choose(stack, ids.ravel()), precision).reshape(shape)
-    if count == 1:
-        update = _product(x, jax.tree.map(lambda array: array[0], stack), precision)
+    flat_ids = jnp.repeat(ids.ravel(), tokens_per_id)
+    x, on = x.reshape(-1, x.shape[-1]), ((flat_ids >= 0) & (flat_ids < count))[:, None]
+    if count == 1:  # Masking `x` keeps a NaN in the weights out of the other tokens' gradients.
+        update = _product(jnp.where(on, x, 0), jax.tree.map(lambda array: array[0], stack), precision)
     else:
-        update = _regrouped(x.reshape(-1, x.shape[-1]), stack, jnp.repeat(ids.ravel(), tokens_per_id), precision)
-    ids = lax.expand_dims(ids, range(ids.ndim, x.ndim))
-    return jnp.where((ids >= 0) & (ids < count), update.reshape(shape), jnp.where(ids < 0, 0, jnp.nan).astype(x.dtype))
+        update = _regrouped(x, stack, flat_ids, precision)
+    return jnp.where(on, update, jnp.where(flat_ids < 0, 0, jnp.nan).astype(x.dtype)[:, None]).reshape(shape)
+
+
+def take(arrays: T, index: Array, fill: int = 0) -> T:
+    """Rows of each array; `fill` for an index out of range."""
+    return jax.tree.map(lambda x: x.at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False), arrays)
 
 
 def _choose(stack: Stack, ids: Array) -> Stack:
     """The adapter of each id: zeros for a negative one, and a NaN scale for one past the stack."""
-    chosen = _take(stack, ids)
+    chosen = take(stack, ids)
     return chosen._replace(scale=jnp.where(ids < len(stack.b), chosen.scale, jnp.nan))
 
 
@@ -79,11 +84,6 @@ def _product(x: Array, adapter: Stack, precision: lax.PrecisionLike) -> Array:
 def _products(blocks: Array, stack: Stack, precision: lax.PrecisionLike) -> Array:
     """Adapter `i` on `blocks[i]`."""
     return jax.vmap(functools.partial(_product, precision=precision))(blocks, stack)
-
-
-def _take(arrays: T, index: Array) -> T:
-    """Rows of each array; zeros for an index out of range."""
-    return jax.tree.map(lambda x: x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False), arrays)
 
 
 def _regrouped(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike) -> Array:
@@ -104,8 +104,8 @@ def _regrouped(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike)
         blocks = jnp.maximum(chosen.sum(axis=0) - 1, 0) // seats  # further blocks of each adapter
         ends = jnp.cumsum(blocks)
         owners = jnp.searchsorted(ends, jnp.arange((len(x) - 1) // seats), side="right", method="compare_all")
-        seat = jnp.where(place >= seats, _take(ends - blocks, ids) * seats + place - seats, -1)
-        return update + _seated(x, _take(stack, owners), seat, seats, precision)
+        seat = jnp.where(place >= seats, take(ends - blocks, ids) * seats + place - seats, -1)
+        return update + _seated(x, take(stack, owners), seat, seats, precision)
 
     return lax.cond(place.max() >= seats, overflow, lambda update: update, update)
 
@@ -114,5 +114,5 @@ def _seated(x: Array, stack: Stack, seat: Array, seats: int, precision: lax.Prec
     """Token `t` through adapter `seat[t] // seats`; zeros where its seat is -1."""
     tokens = jnp.full(len(stack.b) * seats, -1)
     tokens = tokens.at[seat].set(jnp.arange(len(x)), mode="drop", wrap_negative_indices=False)
-    update = _products(_take(x, tokens.reshape(-1, seats)), stack, precision)
-    return _take(update.reshape(len(tokens), -1), seat)
+    update = _products(take(x, tokens.reshape(-1, seats)), stack, precision)
+    return take(update.reshape(len(tokens), -1), seat)

@@ -3,18 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from jlogp.axes import Axes, as_axes, automatic, explicit_axes, mesh_of
 from jlogp.layout import VocabLayout, token_count
+from jlogp.lora.sharding import sharded_like
 from jlogp.mesh.unchecked import replicated_result
 from jlogp.shapes import first_offender
 
@@ -30,10 +29,12 @@ class Vocabulary:
         return self.size.sharded_to_full[:count] if isinstance(self.size, VocabLayout) else np.arange(count)
 
     def lookup(self, table: Array, tokens: Array, adapter_ids: Array | None = None, out_sharding: Any = None) -> Array:
-        """Rows `[..., F]` of `table [V, F]`, or of a stack `[n, V, F]`.
+        """Rows `[..., F]` of `table [V, F]`, or of a stack `[n, V, F]` with zeros for an adapter that is not in it.
 
-        As in `nnx.Embed`, a negative id counts from the end. One out of range raises, or gives NaN if it is traced.
+        As in `nnx.Embed`, a negative token counts from the end. One out of range raises, or gives NaN if it is traced.
         """
+        if not jnp.issubdtype(tokens.dtype, jnp.integer):
+            raise ValueError(f"Token ids must be integers, but have dtype {tokens.dtype}.")
         mesh, axes = mesh_of((table, tokens)), as_axes(self.axis) or explicit_axes(table, -2)
         if not set(axes) <= set(mesh.axis_names):
             raise ValueError(f"vocab_axis is {self.axis!r}, but the mesh has the axes {dict(mesh.shape)}.")
@@ -41,44 +42,41 @@ class Vocabulary:
         rows = table.shape[-2] * (shards if is_shard else 1)
         if rows % shards:
             raise ValueError(f"The table's {rows} rows do not divide among the {shards} devices of {axes}.")
-        index = self._index(tokens, rows)
-        if is_shard:
-            return _nan_outside(index, _take_from_shards(axes, table, index, adapter_ids))
-        spec = getattr(out_sharding, "spec", out_sharding)
-        return _lookup(
-            table, index, adapter_ids, mesh, axes, P(*jax.typeof(index).sharding.spec) if spec is None else spec
-        )
-
-    def _index(self, tokens: Array, rows: int) -> Array:
-        """Each token's row, or -1."""
-        if not jnp.issubdtype(tokens.dtype, jnp.integer):
-            raise ValueError(f"Token ids must be integers, but have dtype {tokens.dtype}.")
-        row_of = self.rows_of_tokens(rows)
-        size = len(row_of)
+        size = token_count(self.size, rows)
         if (bad := first_offender(lambda x: (x < -size) | (x >= size), tokens)) is not None:
             raise ValueError(f"Token id {bad} is outside the vocabulary of {size} tokens.")
-        tokens = jnp.asarray(tokens)
-        if not jnp.issubdtype(tokens.dtype, jnp.signedinteger):
-            tokens = jnp.minimum(tokens.astype(jnp.uint32), jnp.uint32(size))
+        if is_shard:
+            index = self.index(tokens, rows)
+            return _nan_outside(index, _take_from_shards(axes, table, index, adapter_ids))
+        return _lookup(self, axes, getattr(out_sharding, "spec", out_sharding), table, tokens, adapter_ids)
+
+    def index(self, tokens: Array, rows: int) -> Array:
+        """Each token's row, or -1."""
+        size, tokens = token_count(self.size, rows), jnp.asarray(tokens)
+        if tokens.itemsize >= 4:  # Saturate, so that an id outside the vocabulary stays outside as an int32.
+            tokens = jnp.clip(tokens, 0 if tokens.dtype.kind == "u" else -size - 1, size)
         tokens = tokens.astype(jnp.int32)
-        index = tokens % size
-        if row_of[-1] != size - 1:
-            index = automatic(lambda i: jnp.asarray(row_of)[i], mesh_of(index), jax.typeof(index).sharding.spec, index)
+        index = jnp.where(tokens < 0, tokens + size, tokens)
+        if isinstance(self.size, VocabLayout):
+            index = sharded_like(index, lambda i: jnp.asarray(self.rows_of_tokens(rows))[i])(index)
         return jnp.where((tokens >= -size) & (tokens < size), index, -1)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _lookup(table: Array, index: Array, adapter_ids: Array | None, mesh: AbstractMesh, axes: Axes, spec: P) -> Array:
-    def rows(table: Array, index: Array, adapter_ids: Array | None) -> Array:
-        take: Callable[..., Array] = _take
-        if axes:
-            specs = P(*[None] * (table.ndim - 2), axes), P(), P()
-            take = jax.shard_map(
-                functools.partial(_take_from_shards, axes), in_specs=specs, out_specs=P(), axis_names=set(axes)
-            )
-        return _nan_outside(index, take(table, index, adapter_ids))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _lookup(
+    vocabulary: Vocabulary, axes: Axes, spec: P | None, table: Array, tokens: Array, ids: Array | None
+) -> Array:
+    def rows(table: Array, index: Array, ids: Array | None) -> Array:
+        if not axes:
+            return _nan_outside(index, _take(table, index, ids))
+        specs = P(*[None] * (table.ndim - 2), axes), P(), P()
+        take = functools.partial(_take_from_shards, axes)
+        take = jax.shard_map(take, in_specs=specs, out_specs=P(), axis_names=set(axes))
+        return _nan_outside(index, take(table, index, ids))
 
-    return automatic(rows, mesh, spec, table, index, adapter_ids)
+    index = vocabulary.index(tokens, table.shape[-2])
+    spec = P(*jax.typeof(index).sharding.spec) if spec is None else spec
+    return automatic(rows, mesh_of((table, tokens)), spec, table, index, ids)
 
 
 def _nan_outside(index: Array, rows: Array) -> Array:

@@ -7,15 +7,14 @@ from flax import nnx
 
 from jlogp.lora import bases
 from jlogp.lora.layers import LoRALayer
-from jlogp.lora.merge import with_table
 from jlogp.lora.paths import replace, sites_of
-from jlogp.lora.peft_config import PeftConfig
-from jlogp.lora.peft_tensors import ORIGIN, Origin, PeftView, parameters_of
+from jlogp.lora.peft.config import PeftConfig
+from jlogp.lora.peft.view import ORIGIN, Origin, PeftView, parameters_of
 from jlogp.lora.sharding import parameter_like
-from jlogp.lora.targets import find_heads, is_dense
-from jlogp.lora.vocabulary import Vocabulary
+from jlogp.lora.targets import has_head
 
 Weights = dict[tuple[str, str], nnx.Variable]  # by module path and attribute
+HEAD_KEY = "lm_head.weight"
 CONV1D_NAMES = ("c_attn", "c_proj", "c_fc", "q_attn")
 
 
@@ -24,11 +23,16 @@ def new_base_weights(view: PeftView, tensors: Mapping[str, np.ndarray], config: 
     copies: Weights = {}
     in_place: Weights = {}
     given: dict[int, np.ndarray] = {}
+    tied_table = _table_repeated_as_head(view, tensors)
     for key, tensor in tensors.items():
-        if _repeats_tied_table(view, key, tensors):
+        if tied_table and key == HEAD_KEY:
             continue
         path, attribute = _locate(view, key)
-        old, copied = getattr(view.sites[path].base, attribute), config.copies(view.names[path])
+        old = getattr(view.sites[path].base, attribute)
+        copied = config.copies(view.names[path]) and key != tied_table
+        was_untied = old.get_metadata(ORIGIN, Origin(False, False)).untied
+        if was_untied and not copied:
+            raise _stale(path, attribute)
         transposed = _is_transposed(view, path, attribute, tensor, config)
         form = view.parameter_form(path, attribute, transposed)
         value, new = form.from_file(key, tensor), old
@@ -36,12 +40,12 @@ def new_base_weights(view: PeftView, tensors: Mapping[str, np.ndarray], config: 
             raise ValueError(
                 f"{key} is tied to another weight in this model, but the file gives them different values."
             )
-        if not _same(form.to_file(old[...]), tensor, shared):
-            if shared:
-                raise ValueError(f"{key} changes a base weight, which all slots of a stack share. Load it alone.")
+        is_same = _same(form.to_file(old[...]), tensor, shared)
+        if shared and not is_same:
+            raise ValueError(f"{key} changes a base weight, which all slots of a stack share. Load it alone.")
+        if not shared and (copied or not is_same):
             new = parameter_like(old, value.astype(old.dtype))
-            untied = view.is_tied(path) or old.get_metadata(ORIGIN, Origin(False, False)).untied
-            new.set_metadata(ORIGIN, Origin(copied, transposed, copied and untied))
+            new.set_metadata(ORIGIN, Origin(copied, transposed, copied and (was_untied or view.is_tied(path))))
         if copied:
             copies[path, attribute] = new
         else:
@@ -55,13 +59,12 @@ def new_base_weights(view: PeftView, tensors: Mapping[str, np.ndarray], config: 
 
 def set_base_weights(model: nnx.Module, weights: Weights) -> None:
     sites = sites_of(model)
-    has_head = bool(find_heads(sites))
     for (path, attribute), weight in weights.items():
         site = sites[path]
         if not (isinstance(site.base, nnx.Embed) and weight.get_metadata(ORIGIN).copied):
             setattr(site.base, attribute, weight)
             continue
-        untied = with_table(site.base, weight, getattr(site.base, "vocabulary", Vocabulary()), has_head)
+        untied = bases.with_table(site.base, weight, bases.vocabulary_of(site.base), has_head(sites, site.base))
         if isinstance(site.module, LoRALayer):
             site.module.base = untied
         else:
@@ -76,17 +79,19 @@ def _locate(view: PeftView, key: str) -> tuple[str, str]:
     return path, parameters[parameter]
 
 
-def _repeats_tied_table(view: PeftView, key: str, tensors: Mapping[str, np.ndarray]) -> bool:
+def _table_repeated_as_head(view: PeftView, tensors: Mapping[str, np.ndarray]) -> str | None:
     """PEFT saves a tied table under the head's name too, and a model that uses `attend` has no such module."""
-    if view.heads or key != "lm_head.weight":
-        return False
-    return any(other != key and np.array_equal(tensors[key], tensor) for other, tensor in tensors.items())
+    if HEAD_KEY not in tensors or "lm_head" in view.paths:
+        return None
+    equal = (key for key, tensor in tensors.items() if key != HEAD_KEY and np.array_equal(tensor, tensors[HEAD_KEY]))
+    tables = {key: view.sites[_locate(view, key)[0]].base for key in equal}
+    return next((key for key, x in tables.items() if isinstance(x, nnx.Embed) and not has_head(view.sites, x)), None)
 
 
 def _is_transposed(view: PeftView, path: str, attribute: str, tensor: np.ndarray, config: PeftConfig) -> bool:
     """Whether a dense weight is stored `[in, out]`. PEFT sets `fan_in_fan_out` from the last layer that it wrapped."""
     base = view.sites[path].base
-    if not is_dense(base) or attribute != bases.weight_name(base) or path in view.heads:
+    if not bases.is_dense(base) or attribute != bases.weight_name(base) or path in view.heads:
         return False
     if tensor.shape != tensor.shape[::-1]:
         return tensor.shape == view.parameter_form(path, attribute, transposed=True).file_shape
@@ -110,7 +115,11 @@ def _check_nothing_stale(view: PeftView, covered: Weights) -> None:
         base = view.sites[path].base
         for attribute in parameters_of(base).values():
             if getattr(base, attribute).has_metadata(ORIGIN) and (path, attribute) not in covered:
-                raise ValueError(
-                    f"An adapter that was loaded earlier replaced {path}.{attribute}, and this one expects the "
-                    "original. Load it into a fresh copy of the base model."
-                )
+                raise _stale(path, attribute)
+
+
+def _stale(path: str, attribute: str) -> ValueError:
+    return ValueError(
+        f"An adapter that was loaded earlier replaced {path}.{attribute}, and this one expects the original. Load it "
+        "into a fresh copy of the base model."
+    )

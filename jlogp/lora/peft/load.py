@@ -13,12 +13,12 @@ from jax.typing import DTypeLike
 
 from jlogp.layout import VocabLayout
 from jlogp.lora.layers import LoRAEmbed, LoRALayer
-from jlogp.lora.paths import replace
-from jlogp.lora.peft_bases import new_base_weights, set_base_weights
-from jlogp.lora.peft_config import PeftConfig
-from jlogp.lora.peft_files import read_adapter
-from jlogp.lora.peft_tensors import DENSE_KEYS, EMBED_KEYS, PeftView, Rename, factor_keys
-from jlogp.lora.targets import layer_kind
+from jlogp.lora.paths import adapted, replace
+from jlogp.lora.peft.base_weights import new_base_weights, set_base_weights
+from jlogp.lora.peft.config import PeftConfig
+from jlogp.lora.peft.files import read_adapter
+from jlogp.lora.peft.view import DENSE_KEYS, EMBED_KEYS, PeftView, Rename, factor_keys
+from jlogp.lora.targets import layer_kind, wrap
 
 Adapter = tuple[np.ndarray, np.ndarray, np.ndarray]  # a, b and settings, in the layer's shapes
 
@@ -51,7 +51,7 @@ def load_peft(
     """
     config, tensors = read_adapter(Path(directory).expanduser())
     view = PeftView(model, rename, vocab_size)
-    layers = {path: site.module for path, site in view.sites.items() if isinstance(site.module, LoRALayer)}
+    layers = adapted(view.sites)
     options = {
         "num_adapters": _stack_size(layers, slot, num_adapters),
         "dropout": config.lora_dropout,
@@ -59,11 +59,14 @@ def load_peft(
         "rngs": nnx.Rngs(0) if rngs is None else rngs,
     }
     factors, others = _group(tensors, config)
-    wrapped, adapters = {}, {}
+    wrapped, adapters, made = {}, {}, {}
     for name, pair in factors.items():
         path, settings = view.path_of(name), config.settings(name)
         if path not in layers:
-            layers[path] = wrapped[path] = _wrap(view, path, pair, int(settings[0]), lazy_head, options)
+            site = view.sites[path]
+            if (place := (id(site.owner), site.attribute, site.leaf)) not in made:  # A shared block has one adapter.
+                made[place] = _wrap(view, path, pair, int(settings[0]), lazy_head, options)
+            layers[path] = wrapped[path] = made[place]
         adapters[path] = _adapter(view, path, layers[path], pair, settings)
     values = _new_values(layers, adapters, slot)
     base_weights = new_base_weights(view, others, config, shared=slot is not None)
@@ -112,10 +115,7 @@ def _group(tensors: Mapping[str, np.ndarray], config: PeftConfig) -> tuple[dict[
 def _wrap(view: PeftView, path: str, pair: Mapping, rank: int, lazy_head: bool, options: dict[str, Any]) -> LoRALayer:
     base = view.sites[path].module
     is_head = DENSE_KEYS[0] in pair if isinstance(base, nnx.Embed) else path in view.heads
-    try:
-        layer = layer_kind(base, is_head, lazy_head)(base, rank, **options)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} cannot take the file's adapter. {error}") from error
+    layer = wrap(path, layer_kind(base, is_head, lazy_head), base, rank, **options)
     if layer.dropout:
         layer.dropout.eval()
     return layer
@@ -151,8 +151,10 @@ def _filled(layer: LoRALayer, adapter: Adapter | None, slot: int | None) -> Adap
         return adapter
     a, b, settings = (np.array(variable[...]) for variable in (layer.lora_a, layer.lora_b, layer.settings))
     if adapter is None:
-        starts_at_zero = a if isinstance(layer, LoRAEmbed) else b
-        starts_at_zero[... if slot is None else (slice(None),) * layer.axes.scanned + (slot,)] = 0
+        index = ... if slot is None else (slice(None),) * layer.axes.scanned + (slot,)
+        starts_at_zero, other = (a, b) if isinstance(layer, LoRAEmbed) else (b, a)
+        starts_at_zero[index] = 0
+        other[index][~np.isfinite(other[index])] = 0  # Zero times a diverged adapter's NaN would still be NaN.
         return a, b, settings
     rank = max(a.shape[-1], len(adapter[1]))
     a, b = _padded(a, -1, rank), _padded(b, 1, rank)

@@ -14,9 +14,9 @@ from jlogp.lora.factors import make_settings
 
 # These describe the file, steer training or a first value, or only qualify an option that is refused when it is on.
 INERT_FIELDS = frozenset({
-    "auto_mapping", "base_model_name_or_path", "bias", "eva_config", "inference_mode", "megatron_config",
-    "megatron_core", "merge_weights", "modules_to_tie", "peft_version", "qalora_group_size", "revision",
-    "runtime_config", "target_modules_to_tie", "task_type",
+    "auto_mapping", "base_model_name_or_path", "bias", "corda_config", "eva_config", "inference_mode", "loftq_config",
+    "lora_ga_config", "megatron_config", "megatron_core", "merge_weights", "modules_to_tie", "peft_version",
+    "qalora_group_size", "revision", "runtime_config", "target_modules_to_tie", "task_type",
 })  # fmt: skip
 # The other methods (PiSSA, OLoRA, CorDA, LoftQ, ...) rewrite the base weights, and the adapter is relative to those.
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -12,10 +13,12 @@ import jax.numpy as jnp  # which also gives NumPy its bfloat16
 import numpy as np
 import safetensors.numpy
 
-from jlogp.lora.peft_config import PeftConfig
+from jlogp.lora.peft.config import PeftConfig
 
 CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 PREFIX = "base_model.model."
+# With a resized vocabulary or trained biases, PEFT also writes out the insides of a module in `modules_to_save`.
+WRAPPED = re.compile(r"\.(?:original_module|modules_to_save(?:\.default)?)(?=\.)")
 
 
 def read_adapter(directory: Path) -> tuple[PeftConfig, dict[str, np.ndarray]]:
@@ -43,7 +46,13 @@ def read_adapter(directory: Path) -> tuple[PeftConfig, dict[str, np.ndarray]]:
     named = {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()}
     if len(named) < len(tensors):
         raise ValueError(f"{directory / WEIGHTS} holds a tensor both with and without the prefix {PREFIX!r}.")
-    return config, named
+    return config, {key: tensor for key, tensor in named.items() if not _is_repeat(key, named)}
+
+
+def _is_repeat(key: str, tensors: Mapping[str, np.ndarray]) -> bool:
+    """Whether PEFT computes with the tensor of the plain name instead."""
+    plain = WRAPPED.sub("", key)
+    return plain != key and plain in tensors
 
 
 def write_adapter(directory: Path, fields: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None:

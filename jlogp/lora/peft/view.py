@@ -12,7 +12,7 @@ from jlogp.layout import VocabLayout
 from jlogp.lora import bases
 from jlogp.lora.layers import LoRAEmbed, LoRALayer
 from jlogp.lora.paths import Site, near_names, sites_of
-from jlogp.lora.targets import find_heads, is_dense
+from jlogp.lora.targets import find_heads, has_head
 from jlogp.lora.vocabulary import Vocabulary
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
@@ -74,6 +74,7 @@ class PeftView:
             if parameters_of(self.sites[path].base) and self.paths.setdefault(name, path) != path:
                 raise ValueError(f"rename gives {self.paths[name]} and {path} the same name, {name}.")
         self.vocab_size = _layout_of(self.sites) if vocab_size is None else vocab_size
+        self.vocab_rows = self._vocab_rows()
 
     def path_of(self, name: str) -> str:
         if name in self.paths:
@@ -89,15 +90,20 @@ class PeftView:
         return [(path, name) for path, module in modules for name, value in vars(module).items() if value is variable]
 
     def is_tied(self, path: str) -> bool:
-        """In a model with no head, an embedding is taken to serve as one."""
+        """An embedding that has no head is taken to serve as one."""
         base = self.sites[path].base
-        if isinstance(base, nnx.Embed) and not self.heads:
+        if isinstance(base, nnx.Embed) and not has_head(self.sites, base):
             return getattr(base, "output_embedding", None) is None
         return any(len(self.holders(getattr(base, name))) > 1 for name in parameters_of(base).values())
 
+    def check_unscanned(self, path: str) -> None:
+        if bases.axes_of(self.sites[path].base).scanned:
+            raise ValueError(f"{path} is a stack of scanned layers, which PEFT's files cannot describe.")
+
     def factor_forms(self, path: str, layer: LoRALayer, rank: int) -> tuple[Form, Form]:
         """`a` is stored `[r, in]` and `b` `[out, r]`, whatever `fan_in_fan_out` says."""
-        _, inputs, outputs = layer.axes.split(self._weight_shape(path, layer.base))
+        self.check_unscanned(path)
+        _, inputs, outputs = layer.axes.split(bases.weight_of(layer.base).shape)
         a = _matrix((*inputs, rank), (len(inputs),), tuple(range(len(inputs))))
         b = _matrix((rank, *outputs), tuple(range(1, len(outputs) + 1)), (0,))
         if isinstance(layer, LoRAEmbed):
@@ -108,28 +114,41 @@ class PeftView:
         base = self.sites[path].base
         shape = getattr(base, attribute).shape
         form = Form(shape, tuple(range(len(shape))), shape)
-        if is_dense(base) and attribute == bases.weight_name(base):
+        if bases.is_dense(base) and attribute == bases.weight_name(base):
+            self.check_unscanned(path)
             axes = bases.axes_of(base)
             parts = (axes.inputs, axes.outputs) if transposed else (axes.outputs, axes.inputs)
-            form = _matrix(self._weight_shape(path, base), *parts)
-        elif is_dense(base):
+            form = _matrix(shape, *parts)
+        elif bases.is_dense(base):
             form = dataclasses.replace(form, shape=(math.prod(shape),))
         elif attribute == "kernel":
             raise ValueError(f"{path} is a {type(base).__name__}, whose saved weights are not supported.")
         return self._with_tokens(form) if path in self.heads or isinstance(base, nnx.Embed) else form
 
     def _with_tokens(self, form: Form, axis: int = 0) -> Form:
-        """A table too small for the vocabulary, such as one of positions, is left as it is."""
-        size, rows = self.vocab_size, form.shape[axis]
-        if size is None or rows < (size.size if isinstance(size, VocabLayout) else size):
+        """A table of another size, such as one of positions, is left as it is."""
+        if form.shape[axis] != self.vocab_rows:
             return form
-        return dataclasses.replace(form, token_axis=axis, tokens=Vocabulary(size).rows_of_tokens(rows))
+        tokens = Vocabulary(self.vocab_size).rows_of_tokens(form.shape[axis])
+        return dataclasses.replace(form, token_axis=axis, tokens=tokens)
 
-    @staticmethod
-    def _weight_shape(path: str, base: nnx.Module) -> tuple[int, ...]:
-        if bases.axes_of(base).scanned:
-            raise ValueError(f"{path} is a stack of scanned layers, which PEFT's files cannot describe.")
-        return bases.weight_of(base).shape
+    def _vocab_rows(self) -> int | None:
+        """How many rows the tables of tokens have."""
+        if (size := self.vocab_size) is None:
+            return None
+        tables = [site.base for site in self.sites.values() if isinstance(site.base, nnx.Embed)]
+        heads = [self.sites[path].base for path in self.heads]
+        of_heads, of_tables = ({bases.columns_of(layer) for layer in layers} for layers in (heads, tables))
+        if isinstance(size, VocabLayout):
+            fitting = (of_heads | of_tables) & {size.columns}
+        else:
+            fitting = {rows for rows in of_heads if rows >= size} or {rows for rows in of_tables if rows >= size}
+        if len(fitting) != 1:
+            raise ValueError(
+                f"vocab_size={size} must fit one size of table, but the model's have {sorted(of_heads | of_tables)} "
+                "rows. To name one, give VocabLayout(tokens, num_shards=1, padded_size=rows)."
+            )
+        return fitting.pop()
 
 
 def parameters_of(module: nnx.Module) -> dict[str, str]:
@@ -148,8 +167,8 @@ def _matrix(shape: tuple[int, ...], rows: tuple[int, ...], columns: tuple[int, .
 
 
 def _layout_of(sites: Mapping[str, Site]) -> VocabLayout | None:
-    sizes = (getattr(site.module, "vocabulary", None) for site in sites.values())
-    return next((v.size for v in sizes if isinstance(v, Vocabulary) and isinstance(v.size, VocabLayout)), None)
+    sizes = (bases.vocabulary_of(site.module).size for site in sites.values())
+    return next((size for size in sizes if isinstance(size, VocabLayout)), None)
 
 
 def _renamed(path: str, rename: Rename) -> str:

@@ -9,11 +9,10 @@ from flax import nnx
 
 from jlogp.layout import VocabLayout
 from jlogp.lora.layers import LoRALayer
-from jlogp.lora.merge import adapter_in
-from jlogp.lora.paths import near_names
-from jlogp.lora.peft_config import PeftConfig
-from jlogp.lora.peft_files import write_adapter
-from jlogp.lora.peft_tensors import ORIGIN, Origin, PeftView, Rename, factor_keys, parameters_of
+from jlogp.lora.paths import adapted, near_names
+from jlogp.lora.peft.config import PeftConfig
+from jlogp.lora.peft.files import write_adapter
+from jlogp.lora.peft.view import ORIGIN, Origin, PeftView, Rename, factor_keys, parameters_of
 
 
 def save_peft(
@@ -39,27 +38,38 @@ def save_peft(
         base_model, task_type: For PEFT's `AutoPeftModel` classes.
     """
     view = PeftView(model, rename, vocab_size)
-    layers = {path: site.module for path, site in view.sites.items() if isinstance(site.module, LoRALayer)}
-    if not layers:
+    if not (layers := adapted(view.sites)):
         raise ValueError("The model has no adapters to save: call apply_lora or load_peft first.")
     tensors, settings = {}, {}
     for path, layer in layers.items():
         name = view.names[path]
-        a, b, settings[name] = map(np.asarray, adapter_in(path, layer, slot))
-        rank = int(settings[name][..., 0].max())
-        forms = view.factor_forms(path, layer, rank)
-        for key, form, factor in zip(factor_keys(layer), forms, (a[..., :rank], b[:rank]), strict=True):
+        view.check_unscanned(path)
+        *factors, settings[name] = _unpadded(*map(np.asarray, layer.adapter(slot, path)))
+        forms = view.factor_forms(path, layer, factors[0].shape[-1])
+        for key, form, factor in zip(factor_keys(layer), forms, factors, strict=True):
             tensors[f"{name}.{key}"] = form.to_file(factor)
     origins = _origins(view, _matching(view, modules_to_save), fan_in_fan_out)
-    for path, origin in origins.items():
-        tensors |= _base_tensors(view, path, origin)
+    for (path, key), origin in origins.items():
+        site = view.sites[path]
+        attribute, inside = parameters_of(site.base)[key], ".base_layer" * (path in layers)
+        form = view.parameter_form(path, attribute, origin.transposed)
+        tensors[f"{view.names[path]}{inside}.{key}"] = form.to_file(getattr(site.base, attribute)[...])
     config = PeftConfig.from_settings(
         settings,
         lora_dropout=max(layer.dropout.rate if layer.dropout else 0.0 for layer in layers.values()),
-        modules_to_save=[view.names[path] for path, origin in origins.items() if origin.copied],
+        modules_to_save=list({view.names[path]: None for (path, _), origin in origins.items() if origin.copied}),
         fan_in_fan_out=fan_in_fan_out or any(origin.transposed for origin in origins.values()),
     )
     write_adapter(Path(directory).expanduser(), config.to_json(base_model, task_type), tensors)
+
+
+def _unpadded(a: np.ndarray, b: np.ndarray, settings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Padding that is no longer zero, as after an optimiser that adds noise, counts as rank, at the same scale."""
+    rank, alpha, use_rslora = settings
+    active = (a != 0).reshape(-1, len(b)).any(0) & (b != 0).reshape(len(b), -1).any(1)
+    used = max(int(rank), np.flatnonzero(active).max(initial=-1) + 1)
+    alpha = alpha * (used / rank) ** (0.5 if use_rslora else 1)
+    return a[..., :used], b[:used], np.array([used, alpha, use_rslora], np.float32)
 
 
 def _matching(view: PeftView, modules: str | Iterable[str]) -> set[str]:
@@ -72,32 +82,23 @@ def _matching(view: PeftView, modules: str | Iterable[str]) -> set[str]:
     return matched
 
 
-def _origins(view: PeftView, named: set[str], fan_in_fan_out: bool) -> dict[str, Origin]:
-    """The modules whose base weights go into the file."""
+def _origins(view: PeftView, named: set[str], fan_in_fan_out: bool) -> dict[tuple[str, str], Origin]:
+    """The base weights that go into the file, by module path and PyTorch's name."""
+    marks = {
+        (path, key): getattr(view.sites[path].base, attribute).get_metadata(ORIGIN, None)
+        for path in view.paths.values()
+        for key, attribute in parameters_of(view.sites[path].base).items()
+    }
+    transposed = fan_in_fan_out or any(mark.transposed for mark in marks.values() if mark)
     origins = {}
-    for path in view.paths.values():
-        site = view.sites[path]
-        marks = [getattr(site.base, name).get_metadata(ORIGIN, None) for name in parameters_of(site.base).values()]
-        if loaded := [mark for mark in marks if mark]:
-            origin = Origin(*map(any, zip(*loaded, strict=True)))
-        elif path in named:
-            origin = Origin(True, fan_in_fan_out and path not in view.heads)
-        else:
+    for (path, key), mark in marks.items():
+        if not (mark or path in named):
             continue
-        is_adapted = isinstance(site.module, LoRALayer)
+        origin = mark or Origin(True, transposed and path not in view.heads)
+        is_adapted = isinstance(view.sites[path].module, LoRALayer)
         if is_adapted and origin.untied:
             raise ValueError(f"{path} has its own copy of a tied weight and an adapter: PEFT cannot load both.")
         # The weights of an adapted layer, and a table that is still tied, are loaded in place.
-        origins[path] = origin._replace(copied=origin.copied and not is_adapted and not view.is_tied(path))
+        copied = (origin.copied or path in named) and not is_adapted and not view.is_tied(path)
+        origins[path, key] = origin._replace(copied=copied)
     return origins
-
-
-def _base_tensors(view: PeftView, path: str, origin: Origin) -> dict[str, np.ndarray]:
-    site = view.sites[path]
-    name = view.names[path] + (".base_layer" if isinstance(site.module, LoRALayer) else "")
-    return {
-        f"{name}.{key}": view.parameter_form(path, attribute, origin.transposed).to_file(
-            getattr(site.base, attribute)[...]
-        )
-        for key, attribute in parameters_of(site.base).items()
-    }

@@ -1,0 +1,1 @@
+"""Adapters in PEFT's files: `load` and `save`, over the files, their config and a view of the model."""
