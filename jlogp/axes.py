@@ -22,6 +22,20 @@ def mesh_of(tree: Any) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), context) if context.empty else context
 
 
+def free_axes(mesh: AbstractMesh) -> Axes:
+    """The axes that no `shard_map` has taken, nor a `vmap` over a sharded dimension."""
+
+    def is_free(axis: Hashable) -> bool:
+        try:  # Only `shard_map` knows of the `vmap`.
+            with jax.sharding.use_abstract_mesh(mesh):
+                jax.eval_shape(jax.shard_map(lambda: (), in_specs=(), out_specs=P(), axis_names={axis}))
+        except ValueError:
+            return False
+        return True
+
+    return tuple(a for a in mesh.axis_names if a in mesh.auto_axes or (a in mesh.explicit_axes and is_free(a)))
+
+
 def explicit_axes(x: Any, dimension: int, without: Axes = ()) -> Axes:
     """The Explicit axes that split a dimension. Auto ones do not show in an array's type."""
     spec = (*jax.typeof(x).sharding.spec, *[None] * x.ndim)

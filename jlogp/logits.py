@@ -193,12 +193,14 @@ def explicit_layout(logits: Logits, vocab_axes: Axes = ()) -> tuple[list[Axes], 
     return [explicit_axes(rows, i, without=vocab_axes) for i in range(rows.ndim - 1)], vocab_axes
 
 
-def to_source(logits: Logits, dtype: jnp.dtype, live: Array | None = None) -> Source:
+def to_source(
+    logits: Logits, dtype: jnp.dtype, live: Array | None = None, summed: Callable[[Array], Array] = lambda x: x
+) -> Source:
     """The sweep's view of logits. Rows that are not `live` are kept away from the adapter's gradient."""
     if not isinstance(logits, LazyLogits):
         return Source({"logits": logits}, {}, logits.shape[-1], dtype, {"logits": logits})
     rows = {"hidden": logits.hidden} if logits.product is None else {"logits": logits.product}
-    wide = logits.hidden.astype(dtype)
+    wide = summed(logits.hidden).astype(dtype)
     parts = {"kernel": logits.kernel, "embedding": logits.embedding, "bias": logits.bias}
     columns = {name: x for name, x in parts.items() if x is not None}
     head_fn = None

@@ -29,6 +29,7 @@ def set_tiles(monkeypatch):
         monkeypatch.setattr(plan, "CPU", tiny)
         monkeypatch.setattr(plan, "ACCELERATOR", tiny)
         monkeypatch.setattr(plan, "LANES", 1)
+        monkeypatch.setattr(plan, "CHEAP_COPY", 50)
         monkeypatch.setattr(adapters, "DOWN_BLOCK", rows)
         request._run_jitted.clear_cache()
 

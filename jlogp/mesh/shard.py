@@ -4,6 +4,7 @@ Every collective on values is here or in `unchecked`, outside the sweep's loops 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +17,7 @@ from jlogp import sweep
 from jlogp.axes import Axes
 from jlogp.layout import VocabLayout
 from jlogp.logits import Logits, map_parts, result_dtype, to_source
-from jlogp.mesh import unchecked
+from jlogp.mesh import gradients, unchecked
 from jlogp.shapes import Shape, per_token, to_int32
 from jlogp.sweep import Batch, Job, Source, Summary, moments
 from jlogp.sweep.moments import Moments, Statistic
@@ -171,7 +172,9 @@ def run_on_shard(task: Task, axes: Axes, logits: tuple[Logits, ...], tokens: Tok
     live, labels, inputs = replicated((live, labels, inputs), axes)
     inputs = jax.tree.map(lambda x: unchecked.replicated_input(x, axes), inputs)
     dtype = result_dtype([jax.ShapeDtypeStruct((), part.dtype) for part in logits])
-    sources = tuple(to_source(part, dtype, live) for part in logits)
+    varying = varying_axes((logits, tokens, shared, lax.axis_index(axes) if axes else None))
+    summed = functools.partial(gradients.summed, dtype=dtype, varying=varying)
+    sources = tuple(to_source(part, dtype, live, summed) for part in logits)
     shard = Shard(Batch(sources, live), axes, task.vocab_size, task.implementation, live)
     rows = {}
     if temperature is not None:
@@ -180,7 +183,6 @@ def run_on_shard(task: Task, axes: Axes, logits: tuple[Logits, ...], tokens: Tok
     size = sources[0].size
     padded = shard.token_count < size * (lax.axis_size(axes) if axes else 1)
     columns = {"valid": shard.tokens_of(jnp.arange(size)) >= 0} if padded else {}
-    varying = varying_axes((logits, tokens, shared, columns, shard._offset))
     sources = tuple(_prepare(source, rows, columns, varying, axes) for source in sources)
     shard = dataclasses.replace(shard, batch=Batch(sources, vary(live, varying)))
 
@@ -206,9 +208,7 @@ def _prepare(source: Source, rows: dict, columns: dict, varying: frozenset, axes
     def target(name: str, x: Array) -> Array:
         if name.startswith("captured"):  # The head function sums these itself.
             return unchecked.captured_input(x, axes)
-        if name != "logits" and varying - varying_axes(x):
-            x = x.astype(source.dtype)
-        x = vary(x, varying)
+        x = vary(x, varying) if name == "logits" else gradients.summed(x, source.dtype, varying)
         return unchecked.replicated_input(x, axes) if name != "logits" and name in source.rows else x
 
     source = dataclasses.replace(source, rows=source.rows | rows, columns=source.columns | columns)

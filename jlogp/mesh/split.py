@@ -10,10 +10,10 @@ from jax import Array
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from jlogp.axes import Axes, as_spec, automatic, mesh_of
+from jlogp.axes import Axes, as_spec, automatic, free_axes, mesh_of
 from jlogp.layout import VocabLayout
 from jlogp.logits import LazyLogits, Logits, explicit_layout, map_parts, vocabulary_parts
-from jlogp.mesh import unchecked
+from jlogp.mesh import gradients, unchecked
 from jlogp.mesh.chunks import map_chunks
 from jlogp.mesh.shard import Task, Tokens, run_on_shard, spread
 from jlogp.shapes import Shape
@@ -30,10 +30,12 @@ def total_columns(logits: tuple[Logits, ...], vocab_axes: Axes) -> int:
 def run(task: Task, logits: tuple[Logits, ...], tokens: Tokens, shared: Any = None) -> Any:
     """Run a task on any mesh or none. `shared` is replicated."""
     mesh, manual = mesh_of((logits, tokens)), manual_axes(logits, task.vocab_axes)
-    free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
+    free = free_axes(mesh)
     if not free:
         _check_layout(task, mesh, manual)
-        return _unsplit(task, manual, logits, tokens, shared)
+        return automatic(functools.partial(_unsplit, task, manual), mesh, P(), logits, tokens, shared)
+    if mesh.auto_axes:
+        logits, tokens = jax.tree.map(gradients.sharded_alike, (logits, tokens))
     if any(isinstance(part, LazyLogits) and part.head_fn for part in logits):
         return map_chunks(functools.partial(run, task, shared=shared), logits, tokens, _size(mesh, free))
     named = tuple(axis for axis in task.vocab_axes if axis in free)
@@ -41,9 +43,7 @@ def run(task: Task, logits: tuple[Logits, ...], tokens: Tokens, shared: Any = No
     vocab = found[0] if found else named
     token_axes, _ = explicit_layout(logits[0], vocab)
     _check_layout(task, mesh, manual or vocab)
-    if mesh.auto_axes:
-        logits = jax.tree.map(_gradient_sharded_alike, logits)
-    split = functools.partial(_shard_map, task, manual, vocab, token_axes)
+    split = functools.partial(_shard_map, task, manual, free, vocab, token_axes)
     if not math.prod(logits[0].shape[:-1]):
         split = functools.partial(_unsplit, task, manual)
     return automatic(split, mesh, as_spec(*token_axes), logits, tokens, shared)
@@ -90,6 +90,7 @@ def _unsplit(task: Task, manual: Axes, logits: tuple[Logits, ...], tokens: Token
 def _shard_map(
     task: Task,
     manual: Axes,
+    free: Axes,
     vocab: Axes,
     token_axes: list[Axes],
     logits: tuple[Logits, ...],
@@ -98,7 +99,7 @@ def _shard_map(
 ) -> Any:
     mesh, shape = jax.sharding.get_abstract_mesh(), logits[0].shape[:-1]
     logits, tokens = spread(logits, tokens)
-    token_axes = _share_tokens(mesh, shape, token_axes, vocab)
+    token_axes = _share_tokens(mesh, shape, token_axes, [axis for axis in free if axis not in vocab])
 
     def dimensions(x: Array, has_tokens: bool, vocab_dimension: int | None) -> list[Axes]:
         axes = [*token_axes] if has_tokens else []
@@ -120,29 +121,18 @@ def _shard_map(
         jax.checkpoint(local) if checked and mesh.manual_axes else local,
         in_specs=(specs, as_spec(*token_axes), P()),
         out_specs=as_spec(*token_axes),
-        axis_names=set(mesh.auto_axes),
+        axis_names=set(free),
         check_vma=checked,
     )(tuple(map_parts(pad, part) for part in logits), jax.tree.map(lambda x: pad(x, True, None), tokens), shared)
     return jax.tree.map(lambda x: x[tuple(map(slice, shape))], results)
 
 
-def _share_tokens(mesh: AbstractMesh, shape: Shape, token_axes: list[Axes], vocab: Axes) -> list[Axes]:
+def _share_tokens(mesh: AbstractMesh, shape: Shape, token_axes: list[Axes], spare: list) -> list[Axes]:
     """Give each axis that splits nothing yet to the first token dimension that it divides, or else the longest."""
     token_axes = list(token_axes)
-    for axis in mesh.auto_axes:
-        if axis not in vocab and not any(axis in axes for axes in token_axes) and shape:
+    for axis in spare:
+        if not any(axis in axes for axes in token_axes) and shape:
             left = [n / _size(mesh, axes) for n, axes in zip(shape, token_axes, strict=True)]
             best = next((i for i, n in enumerate(left) if n % mesh.shape[axis] == 0), left.index(max(left)))
             token_axes[best] += (axis,)
     return token_axes
-
-
-@jax.custom_vjp
-def _gradient_sharded_alike(x: Array) -> Array:
-    """We cannot see an input's Auto axes, but can tell the compiler that its gradient has the same."""
-    return x
-
-
-_gradient_sharded_alike.defvjp(
-    lambda x: (x, x), lambda x, ct: (jnp.where(True, ct, x) if ct.dtype == x.dtype else None,)
-)

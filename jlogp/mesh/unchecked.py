@@ -2,19 +2,37 @@
 
 Our results are the same on all `n` devices of the vocabulary axis. A `grad` taken outside `shard_map` hands each
 device `1 / n` of their cotangent, and afterwards sums the gradients of replicated inputs. A `grad` taken inside does
-neither, and is wrong by a factor of `n`, so the markers here do both for it.
+neither, and is wrong by a factor of `n`, so the markers here do both for it. No value or type tells the two cases
+apart, so they read JAX's backward pass off the call stack, and refuse what they cannot be sure of.
 """
 
 import functools
 import inspect
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Var
 
 from jlogp.axes import Axes
 from jlogp.sweep.varying import varying_axes
+
+
+class Step(NamedTuple):
+    """The equation of a linear program that JAX is transposing."""
+
+    jaxpr: Any
+    eqn: Any
+
+    @property
+    def binds(self) -> frozenset:
+        """Its axes, if it is a `shard_map`."""
+        return self.eqn.params.get("newly_manual_axes", frozenset())
+
+
+Fix = Callable[[Array, list[Step]], Array]
 
 
 def is_unchecked(axes: Axes) -> bool:
@@ -22,45 +40,71 @@ def is_unchecked(axes: Axes) -> bool:
 
 
 def replicated_result(x: Array, axes: Axes) -> Array:
-    return _if_grad_is_inside(lambda ct: ct / lax.axis_size(axes), x, axes)
+    return _if_grad_is_inside(lambda ct, _: ct / lax.axis_size(axes), x, axes)
 
 
 def replicated_input(x: Array, axes: Axes) -> Array:
-    return _if_grad_is_inside(lambda ct: lax.psum(ct, axes), x, axes)
+    def fix(ct: Array, steps: list[Step]) -> Array:
+        if any(_follows_collective(step, axes) for step in steps):
+            raise _refusal(axes, "an input comes from a collective over that axis, which would sum its gradient again")
+        return lax.psum(ct, axes)
+
+    return _if_grad_is_inside(fix, x, axes)
 
 
 def captured_input(x: Array, axes: Axes) -> Array:
-    def refuse(ct: Array) -> Array:
-        raise ValueError(
-            f"cannot tell which of the arrays that head_fn closes over are split over vocab_axis {axes}, so their "
-            "gradients would be wrong here; pass kernel= or embedding=, or use jax.shard_map with check_vma=True"
-        )
+    def refuse(ct: Array, steps: list[Step]) -> Array:
+        cause = "jlogp cannot tell which of the arrays that head_fn closes over are split"
+        raise _refusal(axes, cause, "Pass kernel= or embedding=, or use")
 
     return _if_grad_is_inside(refuse, x, axes)
 
 
-def _if_grad_is_inside(fix: Callable[[Array], Array], x: Array, axes: Axes) -> Array:
+def _if_grad_is_inside(fix: Fix, x: Array, axes: Axes) -> Array:
     return _marker(fix, axes, x) if is_unchecked(axes) and jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _marker(fix: Callable[[Array], Array], axes: Axes, x: Array) -> Array:
+def _marker(fix: Fix, axes: Axes, x: Array) -> Array:
     return x
 
 
-_marker.defvjp(lambda fix, axes, x: (x, None), lambda fix, axes, _, ct: (ct if _grad_is_outside(axes) else fix(ct),))
+def _marker_backward(fix: Fix, axes: Axes, _: None, ct: Array) -> tuple[Array]:
+    steps, outside = _backward_pass(axes)
+    if not steps or not all(step.binds for step in steps[1:]):
+        # JAX caches the backward passes of those, and would reuse this one wherever the next `grad` is taken.
+        raise _refusal(axes, "the call is inside a jit, remat, scan or cond there", "Move it out of that, or use")
+    return (ct if outside else fix(ct, steps),)
 
 
-def _grad_is_outside(axes: Axes) -> bool:
-    """Whether JAX is now transposing the `shard_map` that binds `axes`.
+_marker.defvjp(lambda fix, axes, x: (x, None), _marker_backward)
 
-    No value or type tells the two cases apart, so this looks for that rule among the callers. The tests hold it to
-    every supported version of JAX.
-    """
+
+def _backward_pass(axes: Axes) -> tuple[list[Step], bool]:
+    """The steps that lead here, innermost first, and whether the `shard_map` that binds `axes` is the next."""
+    steps: list[Step] = []
     frame = inspect.currentframe()
     while frame := frame.f_back if frame else None:
-        if frame.f_code.co_name.startswith("_shard_map_transpose"):
-            bound = frame.f_locals.get("newly_manual_axes", ())
-            if any(axis in bound for axis in axes):
+        if frame.f_code.co_name == "backward_pass3":
+            step = Step(frame.f_locals["jaxpr"], frame.f_locals["eqn"])
+            if step.binds.intersection(axes):
+                return steps, True
+            steps.append(step)
+    return steps, False
+
+
+def _follows_collective(step: Step, axes: Axes) -> bool:
+    needed = {var for var in step.eqn.invars if isinstance(var, Var)}
+    for eqn in reversed(step.jaxpr.eqns):
+        if needed.intersection(eqn.outvars):
+            if any(getattr(effect, "name", None) in axes for effect in eqn.effects):
                 return True
+            needed |= {var for var in eqn.invars if isinstance(var, Var)}
     return False
+
+
+def _refusal(axes: Axes, cause: str, fix: str = "Use") -> ValueError:
+    return ValueError(
+        f"under pmap or check_vma=False, a gradient through vocab_axis {axes} could be off by the axis's size: "
+        f"{cause}. {fix} jax.shard_map with check_vma=True."
+    )

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from jlogp.sweep.forward import Jacobian, Job, Summary, empty_summary, forward, 
 from jlogp.sweep.moments import Statistic, scale_rows
 from jlogp.sweep.plan import is_few
 from jlogp.sweep.varying import vary_like
-from jlogp.sweep.walk import Batch, Grads, where_live
+from jlogp.sweep.walk import Batch, Cut, Grads, rewrite_rows, where_live
 
 
 def sweep(job: Job, batch: Batch) -> Summary:
@@ -130,12 +130,21 @@ def _sweep_back(job: Job, batch: Batch, zeros: Grads, jacobian: Jacobian | fused
     sums = batch.cotangents.moments
     if not jacobian or (not job.statistic.score_is_loss and any(ct.weighted is not None for ct in sums)):
         return exact()
-    grads = tuple({name: jnp.zeros_like(x, batch.dtype) for name, x in group.items()} for group in zeros)
-    for partial, derivative in jacobian.items():
-        if (ct := getattr(sums[partial.of], partial.field)) is not None:
-            grads[partial.source][partial.name] += scale_rows(ct, derivative)
-    grads = where_live(batch.live, grads, zeros)
+    grads = tuple(dict(group) for group in zeros)
+    for i, group in enumerate(grads):
+        for name in group:
+            terms = [(getattr(sums[p.of], p.field), x) for p, x in jacobian.items() if (p.source, p.name) == (i, name)]
+            if terms := [(ct, x) for ct, x in terms if ct is not None]:
+                group[name] = _weighted_sum(batch.live, *zip(*terms, strict=True))
     return _take_back(batch, grads, None) if batch.ids is not None and batch.sources[0].has_matrix else grads
+
+
+def _weighted_sum(live: Array, weights: Sequence[Array], derivatives: Sequence[Array]) -> Array:
+    def rows(first: Array, cut: Cut) -> Array:
+        terms = [scale_rows(cut(weight), cut(x)) for weight, x in zip(weights, [first, *derivatives[1:]], strict=True)]
+        return where_live(cut(live), sum(terms[1:], terms[0]), jnp.zeros((), first.dtype))
+
+    return rewrite_rows(rows, derivatives[0], len(live))
 
 
 def _take(batch: Batch, zeros: Grads) -> tuple[Summary, None]:

@@ -48,6 +48,7 @@ ACCELERATOR = Platform(
 HOPPER = ACCELERATOR._replace(tile=2**26, wide_block=2**28)
 
 LANES = 128
+CHEAP_COPY = 2**22  # Elements.
 
 
 def on_platform(run: Callable[[P], T], choose: Callable[[Platform], P]) -> T:
@@ -120,6 +121,11 @@ def gathers(platform: Platform, source: Source, tokens: int, count: int) -> Plan
 def is_few(count: int, source: Source) -> bool:
     """Whether gathering `count` columns for each row beats a matmul over all of them, whose operands are reused."""
     return source.has_matrix and count <= max(source.size // 64, 64)
+
+
+def in_place_pieces(size: int, rows: int) -> int:
+    """In how many equal pieces to rewrite the `rows` of an array of `size` elements."""
+    return 1 if size <= CHEAP_COPY else max(n for n in range(1, 33) if rows % n == 0)
 
 
 def _even(total: int, most: int, multiple: int) -> int:

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp.sweep.bfloat16 import move, round_to
-from jlogp.sweep.plan import Plan
+from jlogp.sweep.plan import Plan, in_place_pieces
 from jlogp.sweep.source import VOCAB_AXIS, Arrays, Source
 from jlogp.sweep.varying import vary, vary_like, varying_axes
 
 Carry = TypeVar("Carry")
 State = TypeVar("State")
+Cut = Callable[[Array], Array]
 Grads = tuple[Arrays, ...]  # One dict for each source.
 
 
@@ -60,6 +61,11 @@ class Blocks(NamedTuple):
     rows: Array  # [blocks, rows] the row in each slot; N in an empty one
     slot: Array  # [N] the slot of each live row
     filled: Array | int  # how many blocks hold a live row
+
+    @property
+    def alone(self) -> bool:
+        """Whether there is one block, and so no loop over them."""
+        return isinstance(self.filled, int) and self.filled == 1
 
     def first(self, count: int, stack: int) -> "Blocks":
         """The first `count` blocks, joined into equal ones of at most `stack`."""
@@ -131,6 +137,22 @@ def map_rows(
     return _loop(blocks.filled, body, (vary_like(blank, batch), carry))
 
 
+def rewrite_rows(fn: Callable[[Array, Cut], Array], x: Array, count: int) -> Array:
+    """`count` new rows for `x`, where `fn(x, cut)` gives those that `cut` takes from an array.
+
+    XLA copies an array that it maps between two loops, so a large one is rewritten in place, from the last rows back.
+    """
+    pieces = in_place_pieces(x.size, count)
+    if pieces == 1 or len(x) < count:
+        return fn(x, lambda a: a)
+
+    def piece(x: Array, first: Array) -> tuple[Array, None]:
+        rows = fn(x, lambda a: lax.dynamic_slice_in_dim(a, first, count // pieces))
+        return lax.dynamic_update_slice_in_dim(x, rows, first, 0), None
+
+    return lax.scan(piece, x, jnp.arange(0, count, count // pieces), reverse=True)[0][:count]
+
+
 def fold_columns(fn: Callable[[Batch, Array | int, Carry], Carry], batch: Batch, width: int, carry: Carry) -> Carry:
     """Fold `fn(window, start, carry)` over the columns, last window first: a later write replaces its overlap."""
     steps = -(-batch.size // width)
@@ -183,14 +205,14 @@ def _columns_then_rows(
     step: Step[State], batch: Batch, plan: Plan, start: Callable[[int], State], blank: State, column_grads: Grads
 ) -> tuple[State, Grads]:
     """Each window of the head is sliced once, and its gradient is complete, and rounded, before the next."""
+    blank_row = jax.tree.map(lambda x: x[:1], blank)
 
     def run(blocks: Blocks) -> tuple[State, Grads]:
         # Every column is written, so they need not be cleared first.
         grads = vary_like(jax.tree.map(_empty_like, column_grads), batch)
-        states = vary_like(start(blocks.rows.size), batch)
+        states = vary_like(start(max(blocks.rows.size, 0 if blocks.alone else len(batch.live))), batch)
         states, grads = _fold_blocks(step, batch, blocks, plan.columns, (states, grads))
-        states = jax.tree.map(lambda x: _gather(blocks.slot, x), states)
-        return where_live(batch.live, states, blank), grads
+        return jax.tree.map(functools.partial(_to_token_order, batch.live, blocks.slot), states, blank_row), grads
 
     blocks = live_blocks(batch, min(plan.rows, len(batch.live)))
     if not plan.lengths:
@@ -201,11 +223,18 @@ def _columns_then_rows(
     return lax.switch(jnp.sum(blocks.filled > jnp.array(counts)), branches)
 
 
+def _to_token_order(live: Array, slot: Array, x: Array, blank: Array) -> Array:
+    def rows(x: Array, cut: Cut) -> Array:
+        return where_live(cut(live), _gather(cut(slot), x), blank)
+
+    # No row's slot is after it, so nothing is overwritten before it is read.
+    return rewrite_rows(rows, x, len(slot)) if x.dtype == blank.dtype else rows(x, lambda a: a)
+
+
 def _fold_blocks(
     step: Step[State], batch: Batch, blocks: Blocks, width: int, carry: tuple[State, Grads]
 ) -> tuple[State, Grads]:
     rows = blocks.rows.shape[1]
-    alone = isinstance(blocks.filled, int) and blocks.filled == 1
 
     def column_window(window: Batch, first: Array | int, carry: tuple[State, Grads]) -> tuple[State, Grads]:
         def tile(i: Array, carry: tuple[State, Grads]) -> tuple[State, Grads]:
@@ -214,13 +243,13 @@ def _fold_blocks(
             states = jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, i * rows, 0), carry[0], state)
             return states, jax.tree.map(jnp.add, carry[1], grads)
 
-        if alone:
+        if blocks.alone:
             states, sums = step(window, carry[0])
         else:
             states, sums = _loop(blocks.filled, tile, (carry[0], zero_sums(window, carry[1])))
         return states, put_columns(carry[1], sums, first)
 
-    return fold_columns(column_window, batch.take_rows(blocks.rows[0]) if alone else batch, width, carry)
+    return fold_columns(column_window, batch.take_rows(blocks.rows[0]) if blocks.alone else batch, width, carry)
 
 
 def _empty_like(x: Array) -> Array:

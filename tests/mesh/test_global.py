@@ -42,11 +42,7 @@ def test_trainers_layouts(layout, head, explicit, set_tiles, monkeypatch):
     layout, problem = getattr(meshes, layout), dataclasses.replace(PROBLEM, head=head)
     place = layout.placer(explicit, head)
     _, grads = check_stats(problem, place=place, vocab_axis=None if explicit else layout.kernel[1])
-    # With Auto axes we cannot see how tokens were split, and split them over every axis that we can.
-    unseen = {"temperature"} | ({"hidden"} if layout in (SKYRL, meshes.TUNIX_SEQUENCE) else set())
     for name, x in place(problem.params()).items():
-        if not explicit and name in unseen:
-            continue
         assert grads[name].sharding.is_equivalent_to(x.sharding, x.ndim), (name, grads[name].sharding.spec)
 
 

@@ -54,8 +54,15 @@ def test_grad_outside_shard_map(head, wrt, check_vma, set_tiles):
     assert_matches(actual, wanted(problem, wrt), params)
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize(("head", "wrap"), [("kernel", lambda f: f), ("kernel", jax.jit), ("array", jax.checkpoint)])
+@pytest.mark.parametrize(
+    ("head", "wrap", "check_vma"),
+    [
+        ("kernel", lambda f: f, False),
+        ("array", lambda f: f, False),
+        ("kernel", jax.jit, True),
+        ("array", jax.checkpoint, True),
+    ],
+)
 def test_grad_inside_shard_map(head, wrap, check_vma):
     problem = problem_with(head)
     params = problem.params()
@@ -119,6 +126,67 @@ def test_head_fn_with_grad_inside_pmap_names_the_fix():
         jax.pmap(jax.grad(loss), "tp")(np.zeros((2, 3, 2)))
 
 
+def lazy_total(hidden, kernel):
+    return jlogp.token_logprobs(jlogp.lazy_logits(hidden, kernel=kernel), np.arange(4), vocab_axis="tp").sum()
+
+
+HIDDEN, KERNEL = np.random.default_rng(0).normal(size=(2, 4, 4)).astype(np.float32)
+COLLECTIVES = {
+    "all_gather": lambda x: jax.lax.all_gather(x, "tp", tiled=True),
+    "jitted psum": jax.jit(lambda x: jax.lax.psum(jnp.tile(x, (2, 1)), "tp")),
+    "scanned": lambda x: jax.lax.map(lambda row: jax.lax.all_gather(row, "tp"), x).reshape(4, 4),
+}
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES.values(), ids=COLLECTIVES)
+@pytest.mark.parametrize("head", ["lazy", "array"])
+def test_hidden_states_from_a_collective_give_the_right_gradient_or_raise(collective, head):
+    def total(x, kernel):
+        hidden = jnp.tanh(collective(x))
+        if head == "lazy":
+            return lazy_total(hidden, kernel)
+        return jlogp.token_logprobs(hidden @ kernel, np.arange(4), vocab_axis="tp").sum()
+
+    def plain(x):
+        return plain_stats(jnp.tanh(jax.vmap(collective, axis_name="tp")(x.reshape(2, 2, 4))[0]) @ KERNEL, np.arange(4))
+
+    def run(check_vma):
+        specs = P("tp"), P(None, "tp")
+        step = jax.shard_map(jax.grad(total), mesh=mesh(1, 2), in_specs=specs, out_specs=P("tp"), check_vma=check_vma)
+        return jax.jit(step)(HIDDEN, KERNEL)
+
+    np.testing.assert_allclose(run(head == "lazy"), jax.grad(lambda x: plain(x).logprobs.sum())(HIDDEN), atol=1e-5)
+    if head == "lazy":
+        with pytest.raises(ValueError, match=r"'tp'.*collective.*check_vma=True"):
+            run(False)
+
+
+def test_collectives_over_other_axes_and_of_constants_are_allowed():
+    def total(x, kernel):
+        gathered = jax.lax.all_gather(x, "dp", tiled=True)
+        return lazy_total(gathered * jax.lax.psum(jax.lax.axis_index("tp"), "tp"), kernel) / 2
+
+    specs = P("dp"), P(None, "tp")
+    step = jax.shard_map(jax.grad(total), mesh=mesh(2, 2), in_specs=specs, out_specs=P("dp"), check_vma=False)
+    plain = jax.grad(lambda x: plain_stats(x @ KERNEL, np.arange(4)).logprobs.sum())
+    np.testing.assert_allclose(jax.jit(step)(HIDDEN, KERNEL), plain(HIDDEN), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, jax.checkpoint, lambda f: lambda x, w: jax.lax.map(lambda x: f(x, w), x[None])[0]]
+)
+def test_a_backward_pass_that_jax_would_cache_is_refused(wrap):
+    """It would be reused with `grad` on the other side of `shard_map`, where it is off by the axis's size."""
+    total = wrap(lazy_total)
+    over_tp = lambda fn: jax.shard_map(
+        fn, mesh=mesh(1, 2), in_specs=(P(), P(None, "tp")), out_specs=P(), check_vma=False
+    )
+    jax.eval_shape(over_tp(total), HIDDEN, KERNEL)
+    for gradient in (over_tp(jax.grad(total)), jax.grad(over_tp(total))):
+        with pytest.raises(ValueError, match=r"'tp'.*jit, remat.*check_vma=True"):
+            jax.eval_shape(gradient, HIDDEN, KERNEL)
+
+
 @pytest.mark.parametrize("mapper", ["pmap", "shard_map"])
 @pytest.mark.parametrize("head", ["kernel", "head_fn"])
 def test_data_parallel_with_uneven_work(mapper, head, set_tiles):
@@ -154,6 +222,20 @@ def test_vmap_around_a_mesh():
     sharded = jax.device_put(z, jax.NamedSharding(mesh(), P(None, "dp", "tp")))
     actual = jax.vmap(jax.grad(lambda z, y: jlogp.token_logprobs(z, y, vocab_axis="tp").sum()))(sharded, labels)
     np.testing.assert_allclose(actual, jax.nn.one_hot(labels, 8) - jax.nn.softmax(z), atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (8,)])
+def test_vmap_over_a_sharded_axis(shape):
+    """Each sequence's own gradient of the head."""
+    problem, names = Problem("kernel", (8, 6), 8, 40), ("dp", "tp")[: len(shape)]
+    params, grid = problem.params(), jax.make_mesh(shape, names)
+    specs = P(None, *names[1:]), P("dp"), P("dp")
+    arguments = params["matrix"], params["hidden"], problem.labels
+    placed = jax.device_put(arguments, tuple(jax.NamedSharding(grid, spec) for spec in specs))
+    each = lambda fn: jax.jit(jax.vmap(jax.grad(lambda *args: fn(*args).sum()), (None, 0, 0)))
+    with jax.set_mesh(grid):
+        actual = each(lambda w, x, y: jlogp.token_logprobs(jlogp.lazy_logits(x, kernel=w), y))(*placed)
+    np.testing.assert_allclose(actual, each(lambda w, x, y: plain_stats(x @ w, y).logprobs)(*arguments), atol=1e-5)
 
 
 def test_gathered_labels_do_not_multiply_the_gradient():
