@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jlogp.axes import Axes, mesh_of
 from jlogp.shapes import check_per_token, first_offender, integers, per_token, to_int32
 
 T = TypeVar("T")
 
+RUNS = "jlogp_runs"
 FEWEST_SEATS = 8  # thinner products are no faster: reading the weights is their whole cost
 
 
@@ -50,13 +52,13 @@ def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.Precision
     if count > 1 and (tokens_per_id >= rank or 4 * ids.size <= count):  # a copy of the weights for each id is cheap
         blocks = x.reshape(ids.size, tokens_per_id, -1)
         return _products(blocks, _choose(stack, ids.ravel()), precision).reshape(shape)
-    flat_ids = jnp.repeat(ids.ravel(), tokens_per_id)
-    x, on = x.reshape(-1, x.shape[-1]), ((flat_ids >= 0) & (flat_ids < count))[:, None]
-    if count == 1:  # Masking `x` keeps a NaN in the weights out of the other tokens' gradients.
-        update = _product(jnp.where(on, x, 0), jax.tree.map(lambda array: array[0], stack), precision)
+    x, ids = x.reshape(-1, x.shape[-1]), jnp.repeat(ids.ravel(), tokens_per_id)
+    if count == 1:  # Masking `x` too keeps a NaN in the weights out of the other tokens' gradients.
+        on, adapter = (ids == 0)[:, None], jax.tree.map(lambda array: array[0], stack)
+        update = jnp.where(on, _product(jnp.where(on, x, 0), adapter, precision), 0)
     else:
-        update = _regrouped(x, stack, flat_ids, precision)
-    return jnp.where(on, update, jnp.where(flat_ids < 0, 0, jnp.nan).astype(x.dtype)[:, None]).reshape(shape)
+        update = _regrouped_on_each_device(x, stack, ids, precision)
+    return (update + jnp.where(ids < count, 0, jnp.nan).astype(x.dtype)[:, None]).reshape(shape)
 
 
 def take(arrays: T, index: Array, fill: int = 0) -> T:
@@ -86,28 +88,43 @@ def _products(blocks: Array, stack: Stack, precision: lax.PrecisionLike) -> Arra
     return jax.vmap(functools.partial(_product, precision=precision))(blocks, stack)
 
 
-def _regrouped(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike) -> Array:
+def _regrouped_on_each_device(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike) -> Array:
+    """Tokens `x [T, D]` move only within a run that one device can hold, unless they are too few to matter."""
+    devices = math.prod(size for axis, size in mesh_of(x).shape.items() if axis not in mesh_of(x).manual_axes)
+    runs = math.gcd(len(x), devices) if len(x) > FEWEST_SEATS * len(stack.b) else 1
+    if runs == 1:
+        return _regrouped(x, stack, ids, precision, ())
+    regrouped = jax.vmap(functools.partial(_regrouped, precision=precision, axes=(RUNS,)), (0, None, 0), axis_name=RUNS)
+    return regrouped(x.reshape(runs, -1, x.shape[-1]), stack, ids.reshape(runs, -1)).reshape(len(x), -1)
+
+
+def _regrouped(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike, axes: Axes) -> Array:
     """Brings the tokens `x [T, D]` to the weights, which are read once and in place.
 
     Each adapter has a block with seats for a little more than an even share. Only if a block overflows do further
-    blocks run, each with a copy of its adapter.
+    blocks run, each with a copy of its adapter. Runs that are mapped over `axes` take the same branch.
     """
     count, share = len(stack.b), len(x) / len(stack.b)
     seats = min(len(x), max(FEWEST_SEATS, math.ceil(share + 3 * math.sqrt(share))))
     chosen = ids[:, None] == jnp.arange(count)[None]
     place = jnp.sum(jnp.cumsum(chosen, axis=0) * chosen, axis=1) - 1  # among the adapter's tokens; -1 for none
-    update = _seated(x, stack, jnp.where((place >= 0) & (place < seats), ids * seats + place, -1), seats, precision)
-    if seats == len(x):
-        return update
 
-    def overflow(update: Array) -> Array:
+    def fitting(x: Array, stack: Stack) -> Array:
+        return _seated(x, stack, jnp.where((place >= 0) & (place < seats), ids * seats + place, -1), seats, precision)
+
+    def overflowing(x: Array, stack: Stack) -> Array:
         blocks = jnp.maximum(chosen.sum(axis=0) - 1, 0) // seats  # further blocks of each adapter
         ends = jnp.cumsum(blocks)
         owners = jnp.searchsorted(ends, jnp.arange((len(x) - 1) // seats), side="right", method="compare_all")
         seat = jnp.where(place >= seats, take(ends - blocks, ids) * seats + place - seats, -1)
-        return update + _seated(x, take(stack, owners), seat, seats, precision)
+        return fitting(x, stack) + _seated(x, take(stack, owners), seat, seats, precision)
 
-    return lax.cond(place.max() >= seats, overflow, lambda update: update, update)
+    if seats == len(x):
+        return fitting(x, stack)
+    # Without the checkpoints, each branch would fill the other's residuals with zeros.
+    return lax.cond(
+        lax.pmax(place.max(), axes) >= seats, jax.checkpoint(overflowing), jax.checkpoint(fitting), x, stack
+    )
 
 
 def _seated(x: Array, stack: Stack, seat: Array, seats: int, precision: lax.PrecisionLike) -> Array:

@@ -47,6 +47,19 @@ def test_dense_starts_as_its_base_adds_the_update_and_merges(name):
     np.testing.assert_array_equal(call(base, x), plain)
 
 
+@pytest.mark.parametrize("fault", ["own __call__", "quantised to int8"])
+def test_merge_refuses_an_einsum_that_would_change_the_update(fault):
+    class Scaled(GemmaEinsum):
+        def __call__(self, x):
+            return jnp.einsum(self.einsum_str, x, 0.5 * self.w[...])
+
+    base = (Scaled if fault == "own __call__" else GemmaEinsum)("...d,df->...f", (4, 6))
+    if "int8" in fault:
+        base.w = nnx.Param(base.w[...].astype(jnp.int8))
+    with pytest.raises(TypeError, match=f"layer cannot be merged.*{fault}"):
+        merge_lora(Holder(layer=LoRADense(base, 2)))
+
+
 def test_dense_passes_on_call_arguments_attributes_and_dtype():
     layer = trained(LoRADense(nnx.Einsum("btd,df->btf", (4, 6), dtype=jnp.bfloat16, **INITS), 2))
     x = normal(1, 2, 3, 4)
@@ -133,6 +146,43 @@ def test_token_past_the_vocabulary_never_reads_the_next_adapter():
         layer(tokens, adapter_ids=0)
 
 
+@pytest.mark.parametrize(("rank", "ids"), [(2, -1), ([2, 2], [-1, 1])])
+def test_a_diverged_embedding_adapter_harms_no_other_token(rank, ids):
+    layer = trained(LoRAEmbed(embed(6, 4), rank))
+    clean = call(layer, TOKENS, adapter_ids=np.array(ids))
+    for factor in (layer.lora_a, layer.lora_b):
+        factor[0 if layer.num_adapters else ...] = np.nan
+    np.testing.assert_array_equal(call(layer, TOKENS, adapter_ids=np.array(ids)), clean)
+
+
+def test_a_layout_without_padding_still_moves_rows():
+    """The second shard's base tokens lie after the first shard's added ones, though the last token stays last."""
+    layer = LoRAEmbed(embed(192, 4), 2, vocab_size=jlogp.VocabLayout(128, 64, num_shards=2))
+    rows = call(layer, np.array([63, 64, 128, 191]))
+    np.testing.assert_array_equal(rows, np.asarray(layer.base.embedding[...])[[63, 96, 64, 191]])
+
+
+def test_a_wide_token_id_does_not_wrap_round():
+    layer = LoRAEmbed(embed(6, 4), 2)
+    with jax.enable_x64():
+        assert np.isnan(call(layer, np.array([2**32 + 1, 1 - 2**32]))).all()
+
+
+def test_a_method_of_the_base_meets_the_adapter():
+    class Embedder(nnx.Embed):
+        def encode(self, tokens):
+            return 2 * self(tokens)
+
+        def rows(self, tokens):
+            return self.embedding[tokens]
+
+    layer = trained(LoRAEmbed(Embedder(6, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0)), 2))
+    table, a, b = f64(layer.base.embedding, layer.lora_a, layer.lora_b)
+    assert_close(layer.encode(TOKENS), 2 * (table + a @ b)[TOKENS])
+    with pytest.raises(AttributeError, match="would skip the adapter"):
+        layer.rows(TOKENS)
+
+
 def test_narrow_token_type():
     layer = trained(LoRAEmbed(embed(300, 4), 2))
     np.testing.assert_array_equal(call(layer, np.array([200], np.uint8)), call(layer, np.array([200])))
@@ -183,6 +233,15 @@ class ScaledEmbed(nnx.Embed):
         return 2 * super().__call__(tokens)
 
 
+class ScaledAttend(nnx.Embed):
+    def attend(self, query):
+        return 2 * super().attend(query)
+
+
+def quantised_dot(x, kernel, *args, **kwargs):
+    return jax.lax.dot_general(x, kernel.round(), *args, **kwargs)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -196,6 +255,9 @@ class ScaledEmbed(nnx.Embed):
         (lambda: LoRADense(embed(6, 4), 2), "not Embed"),
         (lambda: LoRADense(GemmaEinsum("ecd,edf->ecf", (2, 4, 3)), 2), "batch axes"),
         (lambda: LoRAEmbed(ScaledEmbed(6, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0)), 2), "own __call__"),
+        (lambda: LoRAHead(ScaledAttend(6, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0)), 2), "own attend"),
+        (lambda: LoRAHead(linear(4, 6, dot_general=quantised_dot), 2), "own dot_general"),
+        (lambda: LoRADense(jax.tree.map(lambda x: jnp.stack([x] * 2, 1), linear(4, 6)), 2), "scanned axes first"),
         (lambda: LoRAEmbed(embed(6, 4), 2, vocab_size=7), "vocab_size is 7"),
         (lambda: LoRAEmbed(embed(6, 4), 2, vocab_axis="tp")(TOKENS), "vocab_axis is 'tp'"),
         (lambda: LoRADense(linear(4, 6), [2, 2])(np.ones((3, 4))), "none is chosen"),

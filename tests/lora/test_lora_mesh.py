@@ -23,6 +23,11 @@ def make_mesh(kind):
     return jax.make_mesh((2, 2), ("fsdp", "tp"), (kind, kind))
 
 
+def sent_sizes(compiled):
+    sent = re.findall(r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)\S*\(", compiled.as_text())
+    return [math.prod(map(int, shape.split(","))) for line in sent for shape in re.findall(r"\[([\d,]+)\]", line)]
+
+
 class Model(nnx.Module):
     """Sharded as in Tunix: the table by `(tp, fsdp)`, and tied to the head."""
 
@@ -82,9 +87,7 @@ def test_no_device_gathers_the_table(kind):
     with jax.set_mesh(make_mesh(kind)):
         base = embed(4096, 8, param_dtype=jnp.bfloat16, embedding_metadata={"out_sharding": ("tp", "fsdp")})
         layer = LoRAEmbed(base, 2, vocab_axis="tp" if kind == AxisType.Auto else None)
-        program = call.lower(layer, jax.device_put(TOKENS, P("fsdp"))).compile().as_text()
-    sent = re.findall(r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)\S*\(", program)
-    sizes = [math.prod(map(int, shape.split(","))) for line in sent for shape in re.findall(r"\[([\d,]+)\]", line)]
+        sizes = sent_sizes(call.lower(layer, jax.device_put(TOKENS, P("fsdp"))).compile())
     assert sizes and max(sizes) <= TOKENS.size * 8
 
 
@@ -111,14 +114,18 @@ def test_embed_inside_the_users_shard_map(check_vma, grad_inside):
     assert_close(grads["lora_b"][...], np.einsum("btr,btd->rd", a[rows], weights))
 
 
-def test_regrouped_tokens_on_explicit_axes():
-    x, ids = normal(1, 2, 16, 8), np.arange(32).reshape(2, 16) % 5 - 1
-    expected = call(trained(LoRADense(linear(8, 6), 2, num_adapters=4)), x, adapter_ids=ids)
-    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_tokens_with_ids_of_their_own_stay_on_their_device(kind):
+    x, ids = normal(1, 2, 64, 8), np.arange(128).reshape(2, 64) % 5 - 1
+    ids[1, 32:] = 2  # Only the last run overflows its block.
+    with jax.set_mesh(make_mesh(kind)):
         layer = trained(LoRADense(linear(8, 6, kernel_metadata={"out_sharding": (None, "tp")}), 2, num_adapters=4))
-        y = call(layer, jax.device_put(x, P("fsdp")), adapter_ids=jax.device_put(ids, P("fsdp")))
-    assert y.sharding.spec == P("fsdp", None, "tp")
-    assert_close(y, expected)
+        inputs, chosen = jax.device_put((x, ids), P("fsdp"))
+        compiled = call.lower(layer, inputs, adapter_ids=chosen).compile()
+        y = compiled(layer, inputs, adapter_ids=chosen)
+    assert y.sharding.spec == P("fsdp", None, "tp") and max(sent_sizes(compiled), default=1) == 1
+    kernel, bias, a, b = f64(layer.base.kernel, layer.bias, layer.lora_a, layer.lora_b)
+    assert_close(y, x @ kernel + bias + np.einsum("bt,btd,btdr,btrf->btf", ids >= 0, x, a[ids], b[ids]))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)

@@ -294,3 +294,85 @@ def test_save_refuses_what_peft_would_load_wrongly(tmp_path):
     with pytest.raises(ValueError, match="own copy of a tied weight"):
         save_peft(model, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_insides_of_a_saved_module_are_passed_over(tmp_path):
+    """PEFT adds them if the vocabulary was resized. A converted CorDA adapter keeps that method's settings."""
+    extra = {f"{PREFIX}lm_head.{part}.weight": normal(0, 24, 8) for part in ("original_module", "modules_to_save")}
+    folder = edited(tmp_path, "copied_head", lambda t: t.update(extra), corda_config={"corda_method": "ipm"})
+    load_peft(model := base(), folder)
+    assert_close(logprobs(model), EXPECTED["copied_head"], 1e-4)
+
+
+def test_a_table_and_head_saved_alike_reach_attend(tmp_path):
+    tables = {f"{PREFIX}{name}.weight": normal(5, 24, 8) for name in ("transformer.wte", "lm_head")}
+    folder = edited(
+        tmp_path, "conv1d", lambda t: t.update(tables), modules_to_save=["c_proj", "ln_f", "wte", "lm_head"]
+    )
+    load_peft(model := base("gpt2"), folder)
+    assert_close(model.transformer.wte.attend(hidden := normal(1, 3, 8)), hidden @ normal(5, 24, 8).T)
+
+
+def test_a_copied_table_keeps_its_own_call(tmp_path):
+    class Scaled(nnx.Embed):
+        def __call__(self, tokens):
+            return 2 * self.embedding[...][tokens]
+
+    table = {f"{PREFIX}transformer.wte.weight": normal(5, 24, 8)}
+    folder = edited(tmp_path, "conv1d", lambda t: t.update(table), modules_to_save=["c_proj", "ln_f", "wte"])
+    model = base("gpt2")
+    model.transformer.wte = Scaled(24, 8, embedding_init=numpy_init, rngs=nnx.Rngs(0))
+    load_peft(model, folder)
+    assert_close(model.transformer.wte(TOKENS), 2 * normal(5, 24, 8)[TOKENS])
+
+
+def test_a_tied_table_is_not_loaded_over_an_untied_copy():
+    load_peft(model := base(), FIXTURES / "copied_table")
+    with pytest.raises(ValueError, match="fresh copy of the base model"):
+        load_peft(model, FIXTURES / "trained_table")
+
+
+def test_a_trained_bias_is_saved_without_its_weight(tmp_path):
+    folder = edited(
+        tmp_path, "conv1d", lambda t: t.update({f"{PREFIX}transformer.h.0.mlp.c_fc.base_layer.bias": normal(0, 12)})
+    )
+    load_peft(model := base("gpt2"), folder)
+    save_peft(model, tmp_path)
+    assert_close(load_file(tmp_path / WEIGHTS), load_file(folder / WEIGHTS), 0)
+
+
+def test_loading_clears_a_diverged_adapter():
+    apply_lora(model := base(), ["o_proj", "embed_tokens"], rank=2)
+    for _, factor in nnx.to_flat_state(nnx.state(model, nnx.LoRAParam)):
+        factor.set_value(np.full(factor.shape, np.nan, np.float32))
+    load_peft(model, FIXTURES / "patterns")
+    assert_close(logprobs(model), EXPECTED["patterns"], 1e-4)
+
+
+@pytest.mark.parametrize("use_rslora", [False, True])
+def test_padding_that_was_trained_is_saved(use_rslora, tmp_path):
+    model, again = (Holder(layer=linear(4, 6)) for _ in range(2))
+    apply_lora(model, rank=[1, 3], alpha=2, use_rslora=use_rslora)
+    model.layer.lora_a[...], model.layer.lora_b[...] = a, b = normal(0, 2, 4, 3), normal(1, 2, 3, 6)
+    save_peft(model, tmp_path, slot=0)
+    load_peft(again, tmp_path)
+    merge_lora(again)
+    assert_close(again.layer.kernel[...], f64(model.layer.base.kernel)[0] + 2 * a[0] @ b[0])
+
+
+def test_a_shared_block_cannot_take_two_adapters(tmp_path):
+    apply_lora(model := Holder(blocks=[Holder(up=linear(4, 6)) for _ in range(2)]), rank=2)
+    save_peft(trained(model), tmp_path)
+    with pytest.raises(ValueError, match="different adapters"):
+        load_peft(Holder(blocks=[Holder(up=linear(4, 6))] * 2), tmp_path)
+
+
+def test_vocab_size_leaves_a_longer_table_of_positions_whole(tmp_path):
+    model = Holder(tokens=embed(8, 4), positions=embed(12, 4), lm_head=linear(4, 8))
+    apply_lora(model, ["tokens", "positions"], rank=2)
+    save_peft(model, tmp_path, vocab_size=6)
+    saved = load_file(tmp_path / WEIGHTS)
+    assert [saved[f"{PREFIX}{name}.lora_embedding_A"].shape[1] for name in ("tokens", "positions")] == [6, 12]
+    del model.lm_head
+    with pytest.raises(ValueError, match=r"must fit one size of table.*\[8, 12\]"):
+        save_peft(model, tmp_path, vocab_size=6)

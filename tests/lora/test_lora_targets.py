@@ -131,3 +131,52 @@ def test_scanned_layers():
     assert_close(run(with_adapters(model, [1, 1])), expected)
     merge_lora(model, slot=1)
     assert_close(run(model), expected)
+
+
+def test_adapters_that_were_made_inside_the_vmap_merge():
+    layers = [trained(LoRADense(linear(4, 4, seed), [2, 2]), seed) for seed in range(2)]
+    model = Holder(layers=jax.tree.map(lambda *x: jax.numpy.stack(x), *layers))
+    kernel, a, b = f64(model.layers.base.kernel, model.layers.lora_a, model.layers.lora_b)
+    merge_lora(model, slot=1)
+    assert_close(model.layers.kernel[...], kernel + a[:, 1] @ b[:, 1])
+
+
+def test_a_scan_over_the_parameters_alone_is_refused():
+    layer = LoRADense(jax.tree.map(lambda x: jax.numpy.stack([x, x]), linear(4, 4)), 2)
+    graphdef, parameters, rest = nnx.split(layer, nnx.Param, ...)
+    with pytest.raises(ValueError, match="Scan over all of them"):
+        jax.lax.scan(lambda x, own: (nnx.merge(graphdef, own, rest)(x), None), HIDDEN, parameters)
+
+
+def test_an_einsum_head_is_a_head():
+    model = Holder(up=linear(4, 4), lm_head=nnx.Einsum("btd,dv->btv", (4, 6), kernel_init=numpy_init, rngs=nnx.Rngs(0)))
+    assert find_lora_targets(model) == ["up"]
+    apply_lora(model, "lm_head", rank=2)
+    assert type(model.lm_head) is LoRADense
+
+
+def test_only_the_targeted_place_of_a_repeated_layer_is_wrapped():
+    model = Holder(layers=[linear(4, 6)] * 2)
+    apply_lora(model, "layers.1", rank=2)
+    assert [type(layer) for layer in model.layers] == [nnx.Linear, LoRADense]
+
+
+def test_a_merged_embedding_attends_as_it_did():
+    """The classifier is no head for this table, and the subclass's own `attend` stays."""
+
+    class Halved(nnx.Embed):
+        def attend(self, query):
+            return query @ self.embedding[...].T / 2
+
+    model = Holder(embed=Halved(6, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0)), head=linear(4, 2))
+    (table,) = f64(model.embed.embedding)
+    apply_lora(model, "embed", rank=2)
+    rows = call(trained(model).embed, TOKENS)
+    merge_lora(model)
+    assert_close(jax.jit(lambda m: [m.embed(TOKENS), m.embed.attend(HIDDEN)])(model), [rows, HIDDEN @ table.T / 2])
+
+
+def test_a_head_over_a_merged_embedding_reads_the_table_that_attend_does():
+    model = trained(Holder(embed=LoRAEmbed(table := embed(6, 4), 2)))
+    merge_lora(model)
+    assert_close(call(LoRAHead(model.embed, 2), HIDDEN).materialize(), HIDDEN @ f64(table.embedding)[0].T)

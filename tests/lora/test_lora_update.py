@@ -74,6 +74,12 @@ def test_a_traced_id_past_the_stack_gives_nan(case):
     assert np.isnan(update[ids == COUNT]).all() and np.isfinite(update[ids == 0]).all() and not update[ids < 0].any()
 
 
+def test_a_single_diverged_adapter_harms_no_token_without_it():
+    stack, ids = Stack(*(np.full_like(x[:1], np.nan) for x in STACK)), np.array([0, -1], np.int32)
+    update, dx, _, _ = map(np.asarray, value_and_grads(normal(3, 2, INPUTS), stack, ids, normal(4, 2, OUTPUTS)))
+    assert np.isnan(update[0]).all() and not update[1].any() and not dx[1].any()
+
+
 def test_no_tokens():
     assert low_rank_update(np.zeros((0, 3, INPUTS), np.float32), STACK, np.zeros(0, np.int32)).shape == (0, 3, OUTPUTS)
 
