@@ -15,13 +15,12 @@ class Program:
     """A traced function. Two that do the same steps are equal, so a new lambda does not cause a new compilation."""
 
     def __init__(self, jaxpr: Any, results: Any):
-        self._jaxpr, self._results = jaxpr, jax.tree.structure(results)
-        self._key = (_structure(jaxpr), self._results)
+        self._jaxpr = jaxpr
+        self._results: Any = jax.tree.structure(results)
 
     def __call__(self, captured: Sequence[Array], *args: Any) -> Any:
-        return jax.tree.unflatten(
-            self._results, jax.core.eval_jaxpr(self._jaxpr, [], *captured, *jax.tree.leaves(args))
-        )
+        inputs, count = [*captured, *jax.tree.leaves(args)], len(self._jaxpr.constvars)
+        return jax.tree.unflatten(self._results, jax.core.eval_jaxpr(self._jaxpr, inputs[:count], *inputs[count:]))
 
     @property
     def has_effects(self) -> bool:
@@ -34,10 +33,16 @@ class Program:
         return any(var is atom for eqn in self._jaxpr.eqns for atom in eqn.invars)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._key == other._key
+        if not isinstance(other, Program) or self._results != other._results:
+            return False
+        return self._jaxpr is other._jaxpr or self._steps == other._steps
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash((self._results, len(self._jaxpr.eqns)))
+
+    @functools.cached_property
+    def _steps(self) -> Hashable:
+        return _structure(self._jaxpr)
 
 
 @jax.tree_util.register_dataclass
@@ -63,8 +68,25 @@ def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
     return Closure(list(traced.consts), Program(lifted.jaxpr, results)), results
 
 
+def jit_with_captured_arguments(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`jit` for `fn(static, *args)`, except that the arrays which it closes over are not compiled in.
+
+    As constants, the weights of a 135M model make compilation several times slower. Unlike `close`, and like `jit`,
+    it traces once: to trace a whole model takes longer than to run it.
+    """
+
+    def run(static: Hashable, *args: Any) -> Any:
+        traced, results = jax.make_jaxpr(fn, static_argnums=0, return_shape=True)(static, *args)
+        return _call(Closure(list(traced.consts), Program(traced.jaxpr, results)), *jax.tree.leaves(args))
+
+    return run
+
+
+_call = jax.jit(Closure.__call__)
+
+
 def _structure(jaxpr: Any) -> Hashable:
-    numbers = {var: i for i, var in enumerate(jaxpr.invars)}
+    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def name(atom: Any) -> Hashable:
         return (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else numbers[atom]

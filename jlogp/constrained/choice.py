@@ -17,6 +17,8 @@ FEW = 16  # children scored at a time from their own columns of the head
 MANY = 2048  # children scored at a time from whole rows of logits
 # Past this share of the vocabulary, one matmul over the whole head is faster than gathering columns for each row.
 WHOLE_HEAD_SHARE = 1 / 32
+# Up to this many nodes, all their noise is drawn ahead: a generator in each width's loop is slow to compile.
+NOISE_AHEAD = 1024
 
 
 class _Leader(NamedTuple):
@@ -35,6 +37,14 @@ class Chooser(NamedTuple):
     keys: Array  # [B]
     temperature: Array  # [B], of the dtype of the statistics; 0 is greedy
     vocab_size: VocabSize
+    noise: Array | None = None  # [B, nodes]
+
+    @classmethod
+    def make(cls, trie: TokenTrie, key: Array, temperature: Array, vocab_size: VocabSize) -> "Chooser":
+        batch, nodes = len(temperature), len(trie.nodes.depth)
+        chooser = cls(trie, jax.random.split(key, batch), temperature, vocab_size)
+        every_node = lax.broadcasted_iota(jnp.int32, (batch, nodes), 1)
+        return chooser._replace(noise=chooser._noise(every_node)) if nodes <= NOISE_AHEAD else chooser
 
     def choose(self, logits: Logits, node: Array, wanted: Array) -> tuple[Array, Array]:
         """A child of `node` and its log-prob among the children, for the `wanted` rows; the rest keep `node`."""
@@ -74,6 +84,8 @@ class Chooser(NamedTuple):
 
     def _noise(self, children: Array) -> Array:
         """Gumbel noise keyed by row and child, so that a sample does not depend on how the work was divided."""
+        if self.noise is not None:
+            return jnp.take_along_axis(self.noise, children, axis=1, mode="clip")
 
         def gumbel(key: Array, child: Array) -> Array:
             return jax.random.gumbel(jax.random.fold_in(key, child), dtype=self.temperature.dtype)

@@ -5,23 +5,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jlogp.closures import jit_with_captured_arguments
 from jlogp.constrained.choice import Chooser
-from jlogp.constrained.model import (
-    StepFn,
-    VocabSize,
-    as_pytree,
-    call,
-    check_inputs,
-    count_tokens,
-    jit_with_captured_arguments,
-    replicated,
-)
+from jlogp.constrained.model import StepFn, VocabSize, as_pytree, call, check_inputs, count_tokens, replicated
 from jlogp.constrained.trie import TokenTrie
 from jlogp.logits import Logits, result_dtype
 from jlogp.shapes import as_array, check_per_token, check_shape, first_offender
@@ -111,7 +102,7 @@ def _generate(
     widths, vocab_size = static
     batch, dtype = logits.shape[0], result_dtype(logits)
     temperature = jnp.broadcast_to(replicated(jnp.asarray(temperature, dtype)), (batch,))
-    chooser = Chooser(trie, jax.random.split(key, batch), temperature, vocab_size)
+    chooser = Chooser.make(trie, key, temperature, vocab_size)
 
     def unread(progress: _Progress) -> Array:
         """Tokens before each row's next choice; 0 if it has none ahead, for a forced ending needs no model."""
@@ -121,7 +112,7 @@ def _generate(
     def advance(width: int, progress: _Progress) -> _Progress:
         counts = jnp.minimum(unread(progress), width)
         tokens, valid = trie.spell(progress.node, progress.read, counts, width)
-        next_logits, state = call(step_fn, progress.state, tokens, valid, like=logits)
+        next_logits, state = call(step_fn, progress.state, tokens, valid, logits, vocab_size)
         check_shape("step_fn's first result", next_logits, (batch, None), "[B, V], after each row's last valid token")
         progress = progress._replace(state=state, read=progress.read + counts, model_calls=progress.model_calls + 1)
         return _choose(chooser, next_logits, progress)

@@ -1,9 +1,8 @@
 """The caller's side of constrained decoding: its step function, its logits and its vocabulary."""
 
-import functools
 import inspect
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -19,6 +18,7 @@ from jlogp.shapes import check_shape, first_offender
 
 StepFn = Callable[[Any, Array, Array], tuple[Logits, Any]]
 VocabSize = int | VocabLayout | None
+_KINDS_OF_LOGITS = (Array, np.ndarray, LazyLogits)
 
 
 def count_tokens(logits: Logits, vocab_size: VocabSize) -> int:
@@ -26,6 +26,8 @@ def count_tokens(logits: Logits, vocab_size: VocabSize) -> int:
 
 
 def check_inputs(logits: Logits, trie: TokenTrie, vocab_size: VocabSize) -> None:
+    if not isinstance(trie, TokenTrie):
+        raise TypeError(f"trie is a {type(trie).__name__}: make one with TokenTrie.from_strings or from_sequences")
     size = count_tokens(logits, vocab_size)
     check_shape("logits", logits, (None, None), "[B, V], after the prompt's last token")
     if (token := first_offender(lambda token: token >= size, trie.largest_token)) is not None:
@@ -48,32 +50,23 @@ def as_pytree(step_fn: StepFn) -> StepFn:
     return Partial(step_fn)
 
 
-def jit_with_captured_arguments(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`jit` for `fn(static, *args)`, except that weights which a `step_fn` closes over are not compiled in.
-
-    As constants, those of a 135M model make compilation several times slower.
-    """
-
-    def run(static: Hashable, *args: Any) -> Any:
-        traced, results = jax.make_jaxpr(fn, static_argnums=0, return_shape=True)(static, *args)
-        leaves = _evaluate(traced.jaxpr, traced.consts, *jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(results), leaves)
-
-    return run
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _evaluate(jaxpr: Any, captured: list[Array], *args: Array) -> list[Array]:
-    return jax.core.eval_jaxpr(jaxpr, captured, *args)
-
-
-def call(step_fn: StepFn, state: Any, tokens: Array, valid: Array, like: Logits) -> tuple[Logits, Any]:
-    """`step_fn` on a block whose rows are sharded as those of `like` are."""
+def call(
+    step_fn: StepFn, state: Any, tokens: Array, valid: Array, like: Logits, vocab_size: VocabSize
+) -> tuple[Logits, Any]:
+    """`step_fn` on a block. `like` are the prompt's logits: the block's rows are sharded as theirs are."""
     rows = as_spec(*explicit_layout(like)[0])
-    logits, state = step_fn(state, _reshard(tokens, like, rows), _reshard(valid, like, rows))
-    if not isinstance(logits, Array | np.ndarray | LazyLogits):
-        raise TypeError(f"step_fn must return (logits, state), but its first result is a {type(logits).__name__}")
-    return logits, state
+    copy = jax.tree.map(lambda leaf: leaf, state)  # It may update a dict or an NNX module in place.
+    result = step_fn(copy, _reshard(tokens, like, rows), _reshard(valid, like, rows))
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], _KINDS_OF_LOGITS)):
+        found = [type(part).__name__ for part in result] if isinstance(result, tuple | list) else "no tuple"
+        raise TypeError(f"step_fn must return (logits, state), but returns {found}")
+    logits, after = result
+    if (size := count_tokens(logits, vocab_size)) != (expected := count_tokens(like, vocab_size)):
+        raise ValueError(f"step_fn's first result has logits for {size} tokens, but the prompt's are for {expected}")
+    given, changed = cast(list[object], [jax.tree.structure(state), jax.tree.structure(after)])
+    if changed != given:
+        raise TypeError(f"step_fn must return a state of the structure that it is given, {given}, not {changed}")
+    return logits, after
 
 
 def replicated(x: Array) -> Array:

@@ -1,5 +1,6 @@
 """The model's exact log-prob of every option, reading each common prefix once."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,16 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jlogp.constrained.model import (
-    StepFn,
-    VocabSize,
-    as_pytree,
-    call,
-    check_inputs,
-    jit_with_captured_arguments,
-    materialize,
-    replicated,
-)
+from jlogp.closures import jit_with_captured_arguments
+from jlogp.constrained.model import StepFn, VocabSize, as_pytree, call, check_inputs, materialize, replicated
 from jlogp.constrained.schedule import Schedule, cheapest, plan
 from jlogp.constrained.trie import TokenTrie, padded
 from jlogp.logits import Logits
@@ -56,14 +49,14 @@ def score_options(
     It runs under `jax.vmap` over `lanes` branches of the trie, each with its own copy of the state. The walk is planned
     on the host, so a jitted caller must close over `trie` rather than take it as an argument.
     """
+    check_inputs(logits, trie, vocab_size)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trie)):
         raise TypeError("score_options plans its walk from the trie's values: close over the trie, do not trace it")
-    check_inputs(logits, trie, vocab_size)
     if lanes is not None and operator.index(lanes) < 1:
         raise ValueError(f"lanes must be at least 1, but is {lanes}")
 
     step_fn, batch = as_pytree(step_fn), max(1, logits.shape[0])
-    takes_blocks = jax.eval_shape(_probe, step_fn, state, logits)[0].ndim == 3
+    takes_blocks = _probe.eval_shape(step_fn, state, logits, vocab_size).ndim == 3
     lanes, width = cheapest(
         trie,
         lanes=[lanes] if lanes else [2**power for power in range(max(1, (MOST_ROWS // batch).bit_length()))],
@@ -89,7 +82,8 @@ def _score(
     """`totals[i]` is the log-prob `[B]` of a path up to and including `trie.tokens[i]`."""
     sizes, vocab_size = static
     batch, lanes = logits.shape[0], schedule.node.shape[1]
-    changing, step_changing = _without_constants(step_fn, state, logits)
+    step = functools.partial(call, step_fn, like=logits, vocab_size=vocab_size)
+    changing, step_changing = _without_constants(step, state, _block(batch, sizes.width))
 
     def read(state: list[Array], node: Array, start: Array, stop: Array) -> tuple[list[Array], Array, Array]:
         """One lane's step: the places `[W, K]` of what may follow each token, and their log-probs from the first on."""
@@ -151,22 +145,25 @@ def _copy(source: list[Array], rows: Array, target: list[Array], target_rows: Ar
     return lax.fori_loop(0, wanted.sum(), move, target)
 
 
-def _probe(step_fn: StepFn, state: Any, logits: Logits) -> tuple[Logits, Any]:
+@functools.partial(jax.jit, static_argnums=3)
+def _probe(step_fn: StepFn, state: Any, logits: Logits, vocab_size: VocabSize) -> Logits:
     """A call that is only traced, to see what it returns."""
-    block = (logits.shape[0], 1)
-    return call(step_fn, state, jnp.zeros(block, jnp.int32), jnp.ones(block, bool), like=logits)
+    return call(step_fn, state, *_block(logits.shape[0], 1), logits, vocab_size)[0]
 
 
-def _without_constants(step_fn: StepFn, state: Any, like: Logits) -> tuple[list[Array], Callable]:
-    """The leaves of `state` that change, and `step_fn` on those alone: lanes then share any weights in the state."""
+def _block(batch: int, width: int) -> tuple[Array, Array]:
+    return jnp.zeros((batch, width), jnp.int32), jnp.ones((batch, width), bool)
+
+
+def _without_constants(step: Callable, state: Any, block: tuple[Array, Array]) -> tuple[list[Array], Callable]:
+    """The leaves of `state` that change, and `step` on those alone: lanes then share any weights in the state."""
     leaves, structure = jax.tree.flatten(state)
-    _, after = _probe(step_fn, state, like)
-    changed = np.flatnonzero(jax.tree.leaves(jax.tree.map(operator.is_not, state, after))).tolist()
+    changed = [i for i, leaf in enumerate(jax.tree.leaves(step(state, *block)[1])) if leaf is not leaves[i]]
 
-    def step(changing: list[Array], tokens: Array, valid: Array) -> tuple[Logits, list[Array]]:
+    def step_changing(changing: list[Array], tokens: Array, valid: Array) -> tuple[Logits, list[Array]]:
         merged = dict(enumerate(leaves)) | dict(zip(changed, changing, strict=True))
-        logits, after = call(step_fn, jax.tree.unflatten(structure, merged.values()), tokens, valid, like)
+        logits, after = step(jax.tree.unflatten(structure, merged.values()), tokens, valid)
         new_leaves = jax.tree.leaves(after)
         return logits, [new_leaves[i] for i in changed]
 
-    return [leaves[i] for i in changed], step
+    return [leaves[i] for i in changed], step_changing

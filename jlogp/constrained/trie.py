@@ -3,7 +3,6 @@
 import array
 import dataclasses
 import itertools
-import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -76,7 +75,7 @@ class TokenTrie:
     @classmethod
     def from_sequences(cls, sequences: Iterable[Sequence[int]], *, eos_id: int) -> "TokenTrie":
         """A trie of token sequences, given without their end token. They may be empty, repeat, or begin one another."""
-        _check_eos_id(eos_id)
+        eos_id = _checked_eos_id(eos_id)
         tokens, lengths = _flatten(sequences, eos_id)
         starts = np.cumsum(lengths) - lengths
         room = padded(len(lengths), least=64)
@@ -101,8 +100,8 @@ class TokenTrie:
         has read the whole prefix could no longer write that token. `from_prompt` handles such a prefix.
         """
         options = _strings(options)
-        context = list(encode(prefix))
-        splits = [_split(context, encode(prefix + option)) for option in options]
+        context = _encoded(encode, prefix)
+        splits = [_split(context, _encoded(encode, prefix + option)) for option in options]
         for option, (kept, _) in zip(options, splits, strict=True):
             if kept < len(context):
                 raise ValueError(
@@ -120,8 +119,8 @@ class TokenTrie:
 
         Where a token spans the boundary, the prompt's tokens stop before it and the trie spells the rest.
         """
-        context = list(encode(prompt))
-        splits = [_split(context, encode(prompt + option)) for option in _strings(options)]
+        context = _encoded(encode, prompt)
+        splits = [_split(context, _encoded(encode, prompt + option)) for option in _strings(options)]
         shared = min((kept for kept, _ in splits), default=0)
         sequences = [context[shared:kept] + rest for kept, rest in splits]
         return context[:shared], cls.from_sequences(sequences, eos_id=eos_id)
@@ -139,12 +138,24 @@ def _pad(values: np.ndarray, size: int) -> np.ndarray:
 def _strings(options: Iterable[str]) -> list[str]:
     if isinstance(options, str):
         raise TypeError(f"options must be a list of strings, but is the one string {options!r}.")
-    return list(options)
+    strings = list(options)
+    for index, option in enumerate(strings):
+        if not isinstance(option, str):
+            raise TypeError(f"Option {index} is {option!r}, not a string; for token ids, use from_sequences.")
+    return strings
 
 
-def _split(context: list[int], whole: Sequence[int]) -> tuple[int, list[int]]:
+def _encoded(encode: Encode, text: str) -> list[int]:
+    ids = encode(text)
+    try:
+        # A tokenizer's own call returns a mapping, whose keys would make every option the same.
+        return array.array("q", ids.tolist() if hasattr(ids, "tolist") else iter(ids)).tolist()
+    except TypeError:
+        raise TypeError(f"encode must return a flat list of token ids, but returns {ids!r:.80}.") from None
+
+
+def _split(context: list[int], whole: list[int]) -> tuple[int, list[int]]:
     """How many tokens of `context` begin `whole`, and the rest of `whole`."""
-    whole = list(whole)
     kept = len(context)
     while whole[:kept] != context[:kept]:
         kept -= 1
@@ -177,11 +188,12 @@ def _flatten(sequences: Iterable[Sequence[int]], eos_id: int) -> tuple[np.ndarra
     return np.insert(tokens.astype(np.int32), ends, eos_id), lengths + 1
 
 
-def _check_eos_id(eos_id: int) -> None:
-    if not isinstance(eos_id, numbers.Integral):
+def _checked_eos_id(eos_id: int) -> int:
+    if np.ndim(eos_id) or np.asarray(eos_id).dtype.kind not in "iu":
         raise TypeError(f"eos_id must be one integer, but is {eos_id!r}.")
-    if not 0 <= eos_id <= MAX_TOKEN_ID:
+    if not 0 <= int(eos_id) <= MAX_TOKEN_ID:
         raise ValueError(f"eos_id is {eos_id}, but token ids run from 0 to {MAX_TOKEN_ID}.")
+    return int(eos_id)
 
 
 def _check_size(lengths: np.ndarray) -> None:

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -65,8 +66,8 @@ def test_samples_follow_the_exact_distribution_over_several_chunks_of_children()
     assert chisquare(np.bincount(result.option, minlength=len(options)), expected).pvalue > 1e-3
 
 
-def test_a_sample_depends_on_neither_the_width_nor_the_form_of_the_logits():
-    plain = generate(KEY, *Toy.make().start(64), trie_of(OPTIONS), width=1)
+def test_a_sample_depends_on_neither_the_width_nor_the_form_of_the_logits_nor_the_size_of_the_trie():
+    plain = generate(KEY, *Toy.make().start(64), trie_of(OPTIONS * 100), width=1)
     lazy = generate(KEY, *Toy.make(lazy=True).start(64), trie_of(OPTIONS), width=[2, 7])
     np.testing.assert_array_equal(plain.option, lazy.option)
     assert len(set(plain.option.tolist())) >= 6
@@ -305,6 +306,20 @@ def test_logits_for_every_position_are_refused():
         generate(KEY, step, state, logits[:, None], trie_of(OPTIONS))
     with pytest.raises(ValueError, match=r"step_fn.*\(2, 1, 12\)"):
         generate(KEY, lambda state, *_: (logits[:, None], state), state, logits, trie_of(OPTIONS))
+
+
+@pytest.mark.parametrize(
+    ("step", "error", "message"),
+    [
+        (lambda z, *_: z, TypeError, r"return \(logits, state\)"),
+        (lambda z, *_: (z[:, :5], z), ValueError, "logits for 5 tokens, but the prompt's are for 12"),
+        (lambda z, *_: (z, [z]), TypeError, "structure"),
+    ],
+)
+def test_a_step_that_returns_something_else(step, error, message):
+    for function in (functools.partial(generate, KEY), score_options):
+        with pytest.raises(error, match=message):
+            function(step, jnp.zeros((2, 12)), jnp.zeros((2, 12)), trie_of(OPTIONS))
 
 
 def test_traced_bad_arguments_give_nan():

@@ -85,6 +85,17 @@ def test_lanes_share_weights_that_travel_in_the_state():
     assert_exact(compiled(state), toy, OPTIONS)
 
 
+def test_a_step_that_updates_its_state_in_place():
+    toy, trie = Toy.make(), TokenTrie.from_sequences(OPTIONS, eos_id=EOS)
+
+    def step(state, tokens, valid):
+        logits, state["history"] = toy.step(state["history"], tokens, valid)
+        return logits, state
+
+    _, history, logits = toy.start(2)
+    assert_exact(score_options(step, {"history": history}, logits, trie), toy, OPTIONS)
+
+
 def test_finds_the_likeliest_option_where_greedy_does_not():
     # The first token is 1 more often than 2, but after 1 the model would rather go on than end.
     table = jnp.log(jnp.array([[0.0, 0.6, 0.4], [0.1, 0.9, 0.0], [1.0, 0.0, 0.0]]))

@@ -108,6 +108,11 @@ def test_bad_strings_and_end_token():
         TokenTrie.from_prompt("Answer", [], encode, eos_id=EOS)
     with pytest.raises(TypeError, match="one string"):
         TokenTrie.from_strings("yes", encode, eos_id=EOS)
+    with pytest.raises(TypeError, match="Option 1 is 2, not a string"):
+        TokenTrie.from_strings(["yes", 2], encode, eos_id=EOS)
+    for wrap in (lambda ids: {"input_ids": ids}, lambda ids: np.array([ids])):  # as a tokenizer's own call returns
+        with pytest.raises(TypeError, match="encode must return a flat list"):
+            TokenTrie.from_strings(["yes", "no"], lambda text, wrap=wrap: wrap(encode(text)), eos_id=EOS)
     with pytest.raises(ValueError, match="end token"):
         TokenTrie.from_strings(["yes<eos>"], encode, eos_id=EOS)
     with pytest.raises(ValueError, match="eos_id is -1"):
