@@ -1,28 +1,52 @@
 """The small formulas around a policy's log-probs.
 
 `mask` is non-zero on live entries. It is applied to the inputs, so a masked entry gives exactly 0 and no gradient,
-even if it holds NaN. Results are f32, or f64 for f64 inputs.
+even if it holds NaN. Results are f32, or f64 for f64 inputs. A setting such as `beta` is a scalar, or spread from the
+left. Outside its range it raises `ValueError`, or gives NaN if it is traced.
 """
 
-from typing import Literal
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jlogp.axes import automatic, mesh_of
 from jlogp.logits import result_dtype
 from jlogp.normalise import TokenStats
-from jlogp.shapes import check_per_token, check_shape, first_offender, per_token
+from jlogp.shapes import as_array, check_per_token, check_shape, first_offender, per_token
 
 Axis = int | tuple[int, ...] | None
+P = ParamSpec("P")
+
+_STATIC = {"axis", "estimator", "group_size", "normalize"}
+_UPPER_LIMITS = {"fraction": 1, "clip_low": 1, "clip_high": jnp.inf, "beta": jnp.inf, "eps": jnp.inf}  # All from 0.
+_STATISTICS = {"logprobs": "logprobs", "old_logprobs": "logprobs", "ref_logprobs": "logprobs", "entropy": "entropy"}
 
 
+def _jitted(fn: Callable[P, jax.Array]) -> Callable[P, jax.Array]:
+    """`jit`, after the checks that need the arguments' values."""
+    signature = inspect.signature(fn)
+    jitted = jax.jit(fn, static_argnames=_STATIC & signature.parameters.keys())
+
+    @functools.wraps(fn)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> jax.Array:
+        return jitted(**{name: _argument(name, x) for name, x in signature.bind(*args, **kwargs).arguments.items()})
+
+    return checked
+
+
+@_jitted
 def masked_mean(values: ArrayLike, mask: ArrayLike | None = None, axis: Axis = None) -> jax.Array:
     """The mean of the live `values` over `axis`, and 0 where none is live."""
     live, values = _live_only(mask, values=values)
     return values.sum(axis) / jnp.maximum(live.sum(axis), 1).astype(values.dtype)
 
 
+@_jitted
 def approx_kl(
     logprobs: ArrayLike | TokenStats,
     ref_logprobs: ArrayLike,
@@ -41,23 +65,47 @@ def approx_kl(
     return estimators[estimator](ref_logprobs - logprobs)
 
 
+@_jitted
 def high_entropy_mask(
-    entropy: ArrayLike, mask: ArrayLike | None = None, fraction: float | jax.Array = 0.2, *, axis: int | None = None
+    entropy: ArrayLike | TokenStats,
+    mask: ArrayLike | None = None,
+    fraction: float | jax.Array = 0.2,
+    *,
+    axis: int | None = None,
 ) -> jax.Array:
     """True on the `ceil(fraction * live)` live tokens of highest entropy; a tie goes to the earlier token.
 
-    Tokens are ranked across the whole batch, or within each sequence with `axis=-1`.
+    Tokens are ranked across the whole batch, or within each sequence with `axis=-1`. NaN ranks highest, so that it
+    shows in the loss.
     """
-    _check_range("fraction", fraction, 0, 1)
     live, entropy = _live_only(mask, entropy=entropy)
-    keys = jnp.where(live, -entropy, jnp.inf)
-    if (sharding := jax.typeof(keys).sharding).mesh.explicit_axes:  # a sort refuses an explicitly sharded axis
-        keys = jax.reshard(keys, sharding.update(spec=jax.P()))
-    rank = jnp.argsort(jnp.argsort(keys, axis), axis).reshape(keys.shape)
-    quota = fraction * live.sum(axis, keepdims=True).astype(entropy.dtype)
-    return live & (rank.astype(quota.dtype) < quota * (1 - 2**-22))  # 0.3 * 50 is a little over 15 in f32
+    if not entropy.size:
+        return live
+    # A CPU sorts integers several times faster than floats. These are in the same order, with padding lowest.
+    size = jax.lax.bitcast_convert_type(jnp.abs(entropy), f"int{8 * entropy.itemsize}")
+    keys = jnp.where(live, jnp.where(entropy < 0, -size, size), jnp.iinfo(size.dtype).min)
+
+    def highest(keys: jax.Array, fraction: ArrayLike) -> jax.Array:
+        rows = keys.ravel() if axis is None else keys
+        return _highest(rows, fraction, axis or 0).reshape(keys.shape)
+
+    # A sort refuses an explicitly sharded axis.
+    spec = jax.typeof(keys).sharding.spec
+    return automatic(highest, mesh_of(keys), spec, keys, fraction) if any(spec) else highest(keys, fraction)
 
 
+def _highest(keys: jax.Array, fraction: ArrayLike, axis: int) -> jax.Array:
+    ordered = jnp.sort(keys, axis, stable=False)
+    count = (ordered > jnp.iinfo(keys.dtype).min).sum(axis, keepdims=True).astype(float)
+    share = count * _setting("fraction", fraction, count)
+    is_whole = share - jnp.floor(share) < share * 2**-22  # 0.3 * 50 is a little over 15 in f32.
+    quota = jnp.where(is_whole, jnp.floor(share), jnp.ceil(share)).astype(int)
+    lowest_kept = jnp.take_along_axis(ordered, keys.shape[axis] - quota, axis, mode="clip")
+    tied, ties_kept = keys == lowest_kept, quota - (ordered > lowest_kept).sum(axis, keepdims=True)
+    return (keys > lowest_kept) | (tied & (tied.cumsum(axis) <= ties_kept))
+
+
+@_jitted
 def group_advantages(
     rewards: ArrayLike,
     group_size: int | None = None,
@@ -78,15 +126,17 @@ def group_advantages(
     if group_size is not None:
         live, rewards = (x.reshape(*shape[:-1], shape[-1] // group_size, group_size) for x in (live, rewards))
     rewards = jax.lax.stop_gradient(rewards)
-    rewards -= rewards.max(-1, keepdims=True, where=live, initial=-jnp.inf)  # the mean of equal numbers may round
+    # The mean of equal numbers may round, so one of them is subtracted first.
+    rewards -= rewards[..., :1] if mask is None else rewards.max(-1, keepdims=True, where=live, initial=-jnp.inf)
     centred = jnp.where(live, rewards - masked_mean(rewards, live, -1)[..., None], 0)
     if normalize:
         degrees = jnp.maximum(live.sum(-1, keepdims=True) - 1, 1).astype(centred.dtype)
         std = jnp.sqrt((centred**2).sum(-1, keepdims=True) / degrees)
-        centred = jnp.where(centred == 0, 0, centred / (std + eps))
+        centred = jnp.where(centred == 0, 0, centred / (std + _setting("eps", eps, std)))
     return jnp.where(live, centred, 0).reshape(shape)
 
 
+@_jitted
 def clipped_policy_loss(
     logprobs: ArrayLike | TokenStats,
     old_logprobs: ArrayLike,
@@ -102,17 +152,18 @@ def clipped_policy_loss(
     token or one for each sequence. It is a `loss_fn` as it stands:
     `token_loss(clipped_policy_loss, logits, labels, old_logprobs, advantages)`.
     """
-    _check_range("clip_low", clip_low, 0, 1)
-    _check_range("clip_high", clip_high, 0, jnp.inf)
     live, logprobs, old_logprobs = _live_only(mask, logprobs=logprobs, old_logprobs=old_logprobs)
     check_per_token("advantages", jnp.asarray(advantages), live.shape)
     _, advantages = _live_only(live, advantages=per_token(advantages, live.shape))
     log_ratio = logprobs - jax.lax.stop_gradient(old_logprobs)
     # The min leaves one bound for each sign of A. Applied before exp, it keeps a clipped ratio from overflowing.
-    capped, floored = jnp.minimum(log_ratio, jnp.log1p(clip_high)), jnp.maximum(log_ratio, jnp.log1p(-clip_low))
-    return -advantages * jnp.exp(jnp.where(advantages >= 0, capped, floored))
+    high = jnp.log1p(_setting("clip_high", clip_high, log_ratio))
+    low = jnp.log1p(-_setting("clip_low", clip_low, log_ratio))
+    inside = jnp.where(advantages >= 0, log_ratio <= high, log_ratio >= low) | jnp.isnan(log_ratio)
+    return -advantages * jnp.exp(jnp.where(inside, log_ratio, jnp.where(advantages >= 0, high, low)))
 
 
+@_jitted
 def dpo_loss(
     chosen: ArrayLike,
     rejected: ArrayLike,
@@ -126,17 +177,16 @@ def dpo_loss(
 
     The arguments are log-probs summed over each response, under the policy and under the reference.
     """
-    _check_range("beta", beta, 0, jnp.inf)
     live, chosen, rejected, ref_chosen, ref_rejected = _live_only(
         mask, chosen=chosen, rejected=rejected, ref_chosen=ref_chosen, ref_rejected=ref_rejected
     )
     margin = (chosen - ref_chosen) - (rejected - ref_rejected)
-    return jnp.where(live, -jax.nn.log_sigmoid(beta * margin), 0)
+    return jnp.where(live, -jax.nn.log_sigmoid(_setting("beta", beta, margin) * margin), 0)
 
 
-def _live_only(mask: ArrayLike | None, **named: ArrayLike | TokenStats) -> tuple[jax.Array, ...]:
+def _live_only(mask: ArrayLike | None, **named: Any) -> tuple[jax.Array, ...]:
     """The boolean mask, then each of the equally shaped arrays, widened and with 0 in masked places."""
-    arrays = {name: jnp.asarray(x.logprobs if isinstance(x, TokenStats) else x) for name, x in named.items()}
+    arrays = {name: jnp.asarray(x) for name, x in named.items()}
     (first, shape), dtype = next((name, x.shape) for name, x in arrays.items()), result_dtype(arrays)
     for name, x in arrays.items():
         check_shape(name, x, shape, f"that of {first}")
@@ -148,6 +198,24 @@ def _live_only(mask: ArrayLike | None, **named: ArrayLike | TokenStats) -> tuple
     return live, *(jnp.where(live, x.astype(dtype), 0) for x in arrays.values())
 
 
-def _check_range(name: str, value: ArrayLike, low: float, high: float) -> None:
-    if (bad := first_offender(lambda x: ~((low <= x) & (x <= high)), value)) is not None:
-        raise ValueError(f"{name} must be between {low} and {high}, but is {bad}")
+def _argument(name: str, x: Any) -> Any:
+    if name in _STATIC or x is None:
+        return x
+    if isinstance(x, TokenStats):
+        if name not in _STATISTICS:
+            raise TypeError(f"{name} must be an array, but is a TokenStats: pass one of its fields")
+        return getattr(x, _STATISTICS[name])
+    if name in _UPPER_LIMITS and (bad := first_offender(lambda x: ~_in_range(name, x), x)) is not None:
+        raise ValueError(f"{name} must be between 0 and {_UPPER_LIMITS[name]}, but is {bad}")
+    return as_array(x)
+
+
+def _in_range(name: str, x: Any) -> Any:
+    return (x >= 0) & (x <= _UPPER_LIMITS[name])
+
+
+def _setting(name: str, value: ArrayLike, like: jax.Array) -> jax.Array:
+    """`value`, ready to broadcast against `like`, and NaN where it is out of range."""
+    value = jnp.asarray(value, like.dtype)
+    check_per_token(name, value, like.shape)
+    return jax.lax.expand_dims(jnp.where(_in_range(name, value), value, jnp.nan), range(value.ndim, like.ndim))

@@ -77,11 +77,12 @@ def test_kl_estimators():
 
 
 def test_padding_never_wins_an_entropy_tie():
-    assert rl.high_entropy_mask([0, 0, 0], [0, 1, 1], 0.5).tolist() == [False, True, False]
+    for entropy in ([0, 0, 0], [0, -0.0, 0]):
+        assert rl.high_entropy_mask(entropy, [0, 1, 1], 0.5).tolist() == [False, True, False]
 
 
 @seeded
-@given(arrays(int, (3, 5), elements=st.integers(0, 4)), arrays(bool, (3, 5)), st.integers(0, 10))
+@given(arrays(int, (3, 5), elements=st.integers(-2, 2)), arrays(bool, (3, 5)), st.integers(0, 10))
 def test_high_entropy_mask_against_sorting(entropy, mask, tenths):
     def expected(entropy, mask):
         ranked = sorted(np.flatnonzero(mask), key=lambda i: -entropy[i])
@@ -90,6 +91,35 @@ def test_high_entropy_mask_against_sorting(entropy, mask, tenths):
     keep = partial(rl.high_entropy_mask, entropy, mask, tenths / 10)
     np.testing.assert_array_equal(keep().ravel(), expected(entropy.ravel(), mask.ravel()))
     np.testing.assert_array_equal(keep(axis=-1), list(map(expected, entropy, mask)))
+
+
+def test_a_live_token_beats_padding_whatever_its_entropy():
+    entropy, mask = [9, 1, np.nan, -np.inf], [0, 1, 1, 1]
+    assert rl.high_entropy_mask(entropy, mask, 1.0).tolist() == [False, True, True, True]
+    assert rl.high_entropy_mask(entropy, mask, 0.3).tolist() == [False, False, True, False]
+
+
+def test_token_stats_are_ranked_by_their_entropy():
+    token_stats = jlogp.TokenStats(*jnp.array([[-0.1, -3], [0.1, 3], [1, 0]]))
+    assert rl.high_entropy_mask(token_stats, fraction=0.5).tolist() == [False, True]
+    with pytest.raises(TypeError, match="one of its fields"):
+        rl.masked_mean(token_stats)
+
+
+def test_a_setting_for_each_sequence_is_spread_over_its_tokens():
+    x, each = np.zeros((2, 2)), np.array([0.0, 1.0])
+    close(rl.clipped_policy_loss(x, x - 5, x + 1, clip_high=each), [[-1, -1], [-2, -2]])
+    close(rl.dpo_loss(x + 1, x, x, x, beta=each), -special.log_expit([[0, 0], [1, 1]]))
+    assert rl.high_entropy_mask(x, fraction=each, axis=-1).tolist() == [[False, False], [True, True]]
+
+
+def test_a_traced_setting_out_of_range_gives_nan():
+    @jax.jit
+    def run(bad):
+        clipped = rl.clipped_policy_loss(0.0, 0.0, 1.0, clip_high=bad), rl.clipped_policy_loss(0, 0, -1, clip_low=bad)
+        return *clipped, rl.dpo_loss(1, 0, 0, 0, beta=bad), rl.group_advantages([1, 2], eps=bad)[0]
+
+    assert np.isnan(run(-0.5)).all()
 
 
 def test_rounding_adds_no_token_to_the_quota():
@@ -128,6 +158,8 @@ def test_clipped_policy_loss_at_its_edges():
     close(loss(0.0, -200.0, 1.0), (-1.2, 0))  # the ratio overflows f32
     assert loss(0.0, -200.0, 0.0) == (0, 0)
     assert jax.grad(lambda x: rl.clipped_policy_loss(x, x, 2.0))(-1.0) == -2
+    assert loss(-1.0, -1.0, 2.0, clip_high=0.0) == (-2, -2)  # on the bound is inside it
+    assert np.isnan(loss(np.nan, 0.0, 1.0)[0])
 
 
 def test_losses_take_token_stats():
@@ -145,6 +177,7 @@ def test_dpo_loss():
 def test_float64_is_kept():
     with jax.enable_x64():
         assert rl.masked_mean(np.array([1, 1 + 2e-12])) == pytest.approx(1 + 1e-12, abs=1e-15)
+        assert rl.high_entropy_mask(np.array([1, 1 + 2e-12]), fraction=0.5).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -159,6 +192,8 @@ def test_float64_is_kept():
         (lambda x: rl.clipped_policy_loss(x, x, np.ones(3)), r"advantages has shape \(3,\)"),
         (lambda x: rl.clipped_policy_loss(x, x, x, clip_low=-0.2), "clip_low"),
         (lambda x: rl.dpo_loss(x, x, x, x, beta=-1), "beta"),
+        (lambda x: rl.dpo_loss(x, x, x, x, beta=np.ones(3)), r"beta has shape \(3,\)"),
+        (lambda x: rl.group_advantages(x, eps=-1), "eps"),
     ],
 )
 def test_bad_input_is_named(call, message):
