@@ -4,13 +4,15 @@ Both are a `LogProbFunction`. A negative label gives 0 and no gradient. A label 
 `ValueError`, or gives NaN under `jit`.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jlogp.logits import LazyLogits, Logits, result_dtype
+from jlogp.axes import as_spec, automatic, explicit_axes, mesh_of
+from jlogp.logits import LazyLogits, Logits, explicit_layout, result_dtype
 from jlogp.shapes import check_shape, first_offender, floats, integers, to_int32
 
 
@@ -44,5 +46,8 @@ def _score(
         raise ValueError(f"labels hold {label}, but the vocabulary has only {z.shape[-1]} tokens")
     ids = to_int32(jnp.asarray(given))
     live, bad = ids >= 0, ids >= z.shape[-1]
-    logprobs = formula(jnp.where(live[..., None], z, 0), jnp.where(live & ~bad, ids, 0))
+    z, ids = jnp.where(live[..., None], z, 0), jnp.where(live & ~bad, ids, 0)
+    if explicit_axes(z, -1):  # JAX would refuse to gather from it.
+        formula = functools.partial(automatic, formula, mesh_of(z), as_spec(*explicit_layout(z)[0]))
+    logprobs = formula(z, ids)
     return jnp.where(bad, jnp.nan, jnp.where(live, logprobs, 0))

@@ -42,11 +42,13 @@ def test_against_python_loops(segments, mask):
     np.testing.assert_array_equal(next_token_labels(tokens, mask=mask, segment_ids=segments), labels)
     np.testing.assert_array_equal(reset_position_ids(segments), positions)
     np.testing.assert_array_equal(sum_per_segment(tokens, segments, 3), sums)
+    np.testing.assert_array_equal(sum_per_segment(tokens, 4 * segments, 12)[:, 3::4], sums)
 
 
-def test_sums_are_f32_and_skip_nan_padding():
+@pytest.mark.parametrize("count", [1, 20])
+def test_sums_are_f32_and_skip_nan_padding(count):
     values = jnp.array([jnp.nan] + [1.0] * 301, jnp.bfloat16)
-    total, grad = jax.value_and_grad(lambda v: sum_per_segment(v, np.array([0] + [1] * 301), 1)[0])(values)
+    total, grad = jax.value_and_grad(lambda v: sum_per_segment(v, np.array([0] + [1] * 301), count)[0])(values)
     assert total == 301  # bf16 cannot hold it
     assert grad.tolist() == [0] + [1] * 301
 
@@ -66,15 +68,29 @@ def test_empty_axes(shape):
     assert sum_per_segment(ids, ids, 3).shape == (shape[0], 3)
 
 
-def test_rows_sharded_over_an_explicit_axis():
-    mesh = jax.make_mesh((jax.device_count(),), ("data",))
-    plain = np.tile([0, 1, 1, 2], (mesh.size, 1))
-    sharded = jax.device_put(plain, NamedSharding(mesh, PartitionSpec("data")))
+@pytest.mark.parametrize("spec", [("data", None), ("data", "time")])
+def test_rows_sharded_over_explicit_axes(spec):
+    plain = np.array([[0, 1, 1, 2], [1, 1, 1, 0]])
+    sharded = jax.device_put(plain, NamedSharding(jax.make_mesh((2, 2), ("data", "time")), PartitionSpec(*spec)))
 
     def everything(ids):
-        return next_token_labels(ids, mask=ids, segment_ids=ids), reset_position_ids(ids), sum_per_segment(ids, ids, 2)
+        return next_token_labels(ids, mask=ids, segment_ids=ids), reset_position_ids(ids), sum_per_segment(ids, ids, 9)
 
     jax.tree.map(np.testing.assert_array_equal, everything(sharded), everything(plain))
+    jax.tree.map(np.testing.assert_array_equal, jax.vmap(everything)(sharded), everything(plain))
+    assert everything(sharded)[0].sharding == sharded.sharding
+
+
+@pytest.mark.parametrize("tokens", [np.array([1, 2**32 + 5]), jnp.array([1, 2**31 + 5], jnp.uint32)])
+def test_a_huge_token_stays_a_bad_label(tokens):
+    assert next_token_labels(tokens).tolist() == [2**31 - 1, -100]
+
+
+@pytest.mark.parametrize("ids", [[0, 0, 1, -1], [1, 1, 2**32 + 1, 0]])
+def test_segments_numbered_in_another_way_are_refused(ids):
+    for call in (reset_position_ids, lambda x: next_token_labels(x, segment_ids=x), lambda x: sum_per_segment(x, x, 2)):
+        with pytest.raises(ValueError, match="segment_ids hold"):
+            call(ids)
 
 
 def test_bad_input_is_named():
@@ -84,3 +100,5 @@ def test_bad_input_is_named():
         next_token_labels([1.5, 2.0])
     with pytest.raises(ValueError, match="time axis"):
         reset_position_ids(1)
+    with pytest.raises(TypeError, match="static"):
+        jax.jit(sum_per_segment)(np.ones(2), np.ones(2, int), 1)

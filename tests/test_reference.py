@@ -48,3 +48,8 @@ def test_bad_labels(logprobs):
         logprobs(jnp.zeros((2, 4)), jnp.zeros(3, int))
     with pytest.raises(TypeError, match="integers"):
         logprobs(jnp.zeros(4), 1.5)
+
+
+def test_a_vocabulary_on_an_explicit_axis(logprobs):
+    logits = jax.device_put(np.zeros((2, 4)), jax.NamedSharding(jax.make_mesh((2, 2), ("a", "b")), jax.P("a", "b")))
+    np.testing.assert_allclose(logprobs(logits, np.array([3, -1])), [-np.log(4), 0], rtol=1e-6)
