@@ -99,6 +99,8 @@ def test_mixed_precision_errors():
         training.mixed_precision(jnp.sum, jnp.int8)
     with pytest.raises(TypeError, match=r"params\['w'\] is bfloat16"):
         training.mixed_precision(lambda params: params["w"])({"w": jnp.bfloat16(1)})
+    with pytest.raises(TypeError, match="initial_loss_scale"):
+        training.mixed_precision(jnp.sum, jnp.float16)(jnp.ones(2), scale=1024.0)
 
 
 def read_log(path):
@@ -167,6 +169,9 @@ def test_optimal_n_tokens_counts_a_pytree():
 
     assert plan(nnx.state(nnx.Linear(9, 10, rngs=nnx.Rngs(0)))) == plan(np.zeros((10, 10))) == plan(jnp.int32(100))
     assert plan({"w": jax.ShapeDtypeStruct((2**20, 2**20), jnp.float32)}) == plan(2**40)
+    tied = nnx.List([nnx.Embed(10, 10, rngs=nnx.Rngs(0)) for _ in range(2)])
+    tied[1].embedding = tied[0].embedding
+    assert plan(tied) == plan(100)
     for nothing in (0, {}, math.nan):
         with pytest.raises(ValueError, match="n_params"):
             plan(nothing)
@@ -195,6 +200,8 @@ def test_shapes_match():
         with pytest.raises(ValueError, match="differ") as error:
             training.shapes_match(np.zeros(a), np.zeros(b))
         assert f"{a} and {b}" in str(error.value)
+    with pytest.raises(TypeError, match="pytrees"):
+        training.shapes_match({"w": np.zeros(2)}, {"w": np.zeros(3)})
 
 
 def test_smooth():
@@ -202,5 +209,6 @@ def test_smooth():
     assert list(itertools.islice(training.smooth(itertools.count(4, 4), 0.75), 3)) == [4, 5, 6.75]
     assert list(training.smooth([], 0.5)) == []
     assert list(training.smooth([jnp.bfloat16(1), jnp.bfloat16(2)], 0.999))[-1] == pytest.approx(1.001)
+    assert list(training.smooth([1, 2.002], jnp.bfloat16(0.5)))[-1] == pytest.approx(1.501)
     with pytest.raises(ValueError, match="between 0 and 1"):
         training.smooth([1], 1.5)

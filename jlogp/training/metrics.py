@@ -28,20 +28,26 @@ def r_squared(actual: ArrayLike, predicted: ArrayLike) -> float:
 
 def shapes_match(a: Any, b: Any) -> bool:
     """True if the shapes are equal, or one is the other with a batch axis in front. Otherwise raises `ValueError`."""
-    first, second = np.shape(a), np.shape(b)
+    first, second = _shape(a), _shape(b)
     if first not in (second, second[1:]) and first[1:] != second:
         raise ValueError(f"shapes {first} and {second} differ, and not just by a leading batch axis")
     return True
+
+
+def _shape(x: Any) -> tuple[int, ...]:
+    if not hasattr(x, "shape") and (x := np.asarray(x)).dtype == object:  # NumPy takes a dict for a scalar.
+        raise TypeError("shapes_match compares two arrays; for pytrees, use jax.tree.map(shapes_match, a, b)")
+    return tuple(x.shape)
 
 
 def smooth(iterable: Iterable[Any], factor: float) -> Iterator[Any]:
     """A lazy exponential moving average: the first value, then `factor * average + (1 - factor) * value`."""
     if not 0 <= factor <= 1:
         raise ValueError(f"factor is the weight of the past and must be between 0 and 1, not {factor}")
-    return itertools.accumulate(map(_widen, iterable), lambda average, value: factor * average + (1 - factor) * value)
+    past = float(factor)
+    return itertools.accumulate(map(_widen, iterable), lambda average, value: past * average + (1 - past) * value)
 
 
 def _widen(value: Any) -> Any:
     """An average kept in bf16 would stop moving."""
-    wide = np.asarray(value, np.float64)
-    return wide if wide.ndim else float(wide)
+    return float(value) if isinstance(value, (float, np.generic)) or not np.ndim(value) else np.asarray(value, float)

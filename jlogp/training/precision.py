@@ -43,10 +43,11 @@ def mixed_precision(
             loss, aux = output if has_aux else (output, None)
             return jnp.asarray(loss, jnp.float32), aux  # scaled in f16, a loss of 512 would overflow
 
+        if not isinstance(scale, DynamicScale | None):
+            raise TypeError(f"scale must be the last step's scale or initial_loss_scale(number), but is {scale!r}")
         if dtype == jnp.float16:
-            scale, _, (loss, aux), grads = (scale or initial_loss_scale()).value_and_grad(f32_loss, has_aux=True)(
-                params
-            )
+            scaled = (scale or initial_loss_scale()).value_and_grad(f32_loss, has_aux=True)
+            scale, _, (loss, aux), grads = scaled(params)
         else:
             (loss, aux), grads = jax.value_and_grad(f32_loss, has_aux=True)(params)
         finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((loss, grads))]).all()

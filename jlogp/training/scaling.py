@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 # loss = E + A / params**ALPHA + B / tokens**BETA, as fitted in "Chinchilla Scaling: A replication attempt"
 # (Besiroglu et al., arXiv 2404.10102).
@@ -14,8 +15,11 @@ A, B, ALPHA, BETA = 482.01, 2085.43, 0.3478, 0.3658
 def optimal_n_tokens(n_params: Any, *, tokens_per_step: int) -> tuple[int, int]:
     """The `(tokens, steps)` for which a model of this size has the lowest loss that its compute can buy.
 
-    `n_params` is a count, or a pytree of parameters or of their `jax.ShapeDtypeStruct`s. `steps` is rounded down.
+    `n_params` is a count, an NNX module, or a pytree of parameters or of their `jax.ShapeDtypeStruct`s. `steps` is
+    rounded down.
     """
+    if isinstance(n_params, nnx.Module):  # Its leaves would hold a tied table twice, and caches too.
+        n_params = nnx.state(n_params, nnx.Param)
     is_count = jax.tree_util.all_leaves([n_params]) and np.ndim(n_params) == 0
     count = float(n_params if is_count else sum(np.size(leaf) for leaf in jax.tree.leaves(n_params)))
     for name, value in [("n_params", count), ("tokens_per_step", tokens_per_step)]:
