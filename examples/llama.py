@@ -286,7 +286,9 @@ class Tokenizer:
 
     def __init__(self, name: str = DEFAULT_MODEL):
         self.name = name
-        tokenizer = tokenizers.Tokenizer.from_str(model_file(name, "tokenizer.json").read_text("utf-8"))
+        # A tokenizer saved after training often keeps that run's truncation and padding.
+        saved = json.loads(model_file(name, "tokenizer.json").read_bytes()) | {"truncation": None, "padding": None}
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(saved))
         # tokenizers 1 encodes only once compiled, but transformers 5 holds an environment to tokenizers 0.
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 

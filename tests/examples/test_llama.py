@@ -223,3 +223,14 @@ def test_an_options_file_in_another_encoding_needs_it_named(script, tmp_path, en
     with pytest.raises(ValueError, match="--encoding"):
         read_options(path)
     assert read_options(path, encoding) == [text]
+
+
+def test_a_tokenizer_saved_with_truncation_and_padding_reads_the_whole_text(tmp_path):
+    folder = save(tmp_path, WEIGHTS)
+    expected = llama.Tokenizer(folder).encode(text := " ".join(WORDS[:5]))
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "<end>"}
+    file = tmp_path / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"truncation": truncation, "padding": padding}))
+    assert llama.Tokenizer(folder).encode(text) == expected
+    assert len(expected) == 5
