@@ -11,9 +11,9 @@ import statistics
 import jax
 
 from benchmarks import harness, workload
-from benchmarks.wide import logits
+from benchmarks.wide import logits, utilities
 
-GROUPS = (logits,)
+GROUPS = (logits, utilities)
 CLOSE = 1.2  # A ratio above this counts as slower than the plain way.
 
 
