@@ -68,9 +68,9 @@ class _Largest:
     k: int
 
     def __call__(self, z: Array, given: None) -> Array:
-        width = 1 << int(math.log2(z.shape[1] / self.k) / 2 + 0.5)
-        if width < 8:
+        if z.shape[1] < 64 * self.k:
             return lax.top_k(z, self.k)[1]
+        width = 1 << int(math.log2(z.shape[1] / self.k) / 2 + 0.5)
         groups = in_groups(z, width)
         best = jnp.sort(lax.top_k(groups.max(axis=2), self.k)[1], axis=1)
         places = lax.top_k(lax.collapse(jnp.take_along_axis(groups, best[:, :, None], axis=1), 1), self.k)[1]

@@ -24,6 +24,7 @@ def set_tiles(monkeypatch):
             array_block=0,
             wide_block=0,
             gathered=0,
+            few_rows=0,
             columns_outer=columns_outer,
         )
         monkeypatch.setattr(plan, "CPU", tiny)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jlogp.sweep import moments, picks
 from jlogp.sweep.bfloat16 import move
 from jlogp.sweep.moments import Moments, Statistic
-from jlogp.sweep.plan import Plan, Platform, on_platform, tiles
+from jlogp.sweep.plan import CHEAP_COPY, Plan, Platform, on_platform, tiles
 from jlogp.sweep.varying import vary_like
 from jlogp.sweep.walk import Batch, Grads, walk
 
@@ -120,7 +120,10 @@ def absorb(
     ids, picked = tile.ids if chosen is None else chosen, summary.picked
     if ids is not None and picked is not None:
         picked = picks.take(logits[0], ids, picked)
-        logits[0] = picks.ban(logits[0], ids, None if chosen is None and tile.sources[0].is_array else picked)
+        in_place = chosen is not None or not tile.sources[0].is_array
+        # One pick is faster to select away, unless a CPU then needs a second tile that is too large for its cache.
+        in_place &= ids.shape[1] > 1 or (not one_read and logits[0].size >= CHEAP_COPY // 2)
+        logits[0] = picks.ban(logits[0], ids, picked if in_place else None)
     anywhere = functools.partial(moments.absorb, job.statistic, summary.moments, logits, tile.given)
     # The largest groups whose peaks XLA computes inside the reduction, rather than store.
     group = 8 if tile.sources[0].rows.get("logits", logits[0]).itemsize == 2 else 2

@@ -21,7 +21,7 @@ def hits(z: Array, ids: Array) -> Array:
 
 def ban(z: Array, ids: Array, picked: Array | None = None) -> Array:
     """-inf in the picked columns. Made from `picked`, it is written after they were read, and so in place."""
-    if ids.shape[1] == 1:
+    if ids.shape[1] == 1 and picked is None:
         return jnp.where(hits(z, ids), -jnp.inf, z)
     banned = -jnp.inf if picked is None else jnp.minimum(picked, -jnp.inf).astype(z.dtype)
     return z.at[jnp.arange(len(z))[:, None], ids].set(banned, mode="drop", wrap_negative_indices=False)

@@ -35,10 +35,22 @@ class Platform(NamedTuple):
     stack: int = 1
     one_read: bool = False
     grad_window: int | None = None  # Replaces `window` where the f32 sum of its gradient must stay in cache too.
+    few_rows: int = 0  # So many may be one tile, though that is more than the least of `rows`.
 
 
 # A tile and its window stay in cache, and the window is copied once for all rows.
-CPU = Platform((128, 512), 2**19, 2**22, 5 * 2**18, 10 * 2**20, 2**20, 7 * 2**24, columns_outer=True, grad_window=2**20)
+CPU = Platform(
+    (128, 512),
+    2**19,
+    2**22,
+    5 * 2**18,
+    10 * 2**20,
+    2**20,
+    7 * 2**24,
+    columns_outer=True,
+    grad_window=2**20,
+    few_rows=256,
+)
 # Few large matmuls. A loop of run-time length costs a GPU a round trip to the host a step, hence the fixed lengths.
 # A stash would be a few hundred rows, and to add their gradient to an f32 head takes longer than a fourth matmul.
 ACCELERATOR = Platform(
@@ -70,23 +82,19 @@ def tiles(
 ) -> Plan:
     size = sources[0].size
     if all("logits" in source.rows for source in sources):
-        return Plan(_block(platform.array_block // size, tokens, least=2), size)
+        return Plan(_equal_blocks(platform, _block(platform.array_block // size, tokens, least=2), tokens), size)
     if whole_rows or any(source.head_fn for source in sources):
         # A head's gradient is added to an f32 copy of it once a block, which larger blocks repay.
         budget = platform.wide_block * (8 if head_grad else 2 if whole_rows else 1)
-        return Plan(_block(budget // size, tokens, least=8), size)
+        return Plan(_equal_blocks(platform, _block(budget // size, tokens, least=8), tokens), size)
+    if _is_one_tile(platform, sources, tokens, head_grad=head_grad):
+        return Plan(tokens, size)
     least, most = platform.rows
-    rows = _block(min(tokens // 4, most), tokens, least=least)
-    if not platform.lengths:  # Equal blocks, so that the last is not mostly empty.
-        rows = min(_even(tokens, rows, max(rows // 16, 1)), tokens)
-    width = max(source.rows["hidden"].shape[1] for source in sources if "hidden" in source.rows)
+    rows = _equal_blocks(platform, _block(min(tokens // 4, most), tokens, least=least), tokens)
     # A forward tile has one shape whatever the mask, since a matmul's bits may depend on its shape.
     stack = min(platform.stack, -(-tokens // rows)) if backward else 1
-    columns = platform.tile // (rows * stack)
-    rounded = head_grad and any(x.itemsize == 2 for source in sources for x in source.columns.values())
-    small = not rounded and rows == tokens and size <= 8 * columns  # Then one tile will do, with no copy of the head.
     window = platform.grad_window if head_grad and platform.grad_window else platform.window
-    columns = size if small else min(columns, window // max(width, 1))
+    columns = min(platform.tile // (rows * stack), window // _width(sources))
     lengths = platform.lengths if rows < tokens or head_grad else 0
     if columns >= size:
         return Plan(rows, size, False, lengths, stack)
@@ -95,9 +103,21 @@ def tiles(
     return Plan(rows, columns, platform.columns_outer and rows < tokens, lengths, stack)
 
 
+def _is_one_tile(platform: Platform, sources: Sequence[Source], tokens: int, *, head_grad: bool) -> bool:
+    """Then the head is not copied, and XLA shares the logits among all the sweeps of a call."""
+    size = sources[0].size
+    rounded = head_grad and any(x.itemsize == 2 for source in sources for x in source.columns.values())
+    few = tokens <= max(platform.rows[0], platform.few_rows) and tokens * size <= 8 * platform.tile
+    return few and (not rounded or _width(sources) * size <= platform.window)
+
+
+def _width(sources: Sequence[Source]) -> int:
+    return max(1, *(source.rows["hidden"].shape[1] for source in sources if "hidden" in source.rows))
+
+
 def stashed_tiles(platform: Platform, sources: Sequence[Source], tokens: int) -> Plan | None:
     """The forward pass's windows, so that the sums have its bits, and as many rows as may be kept."""
-    if platform.stash is None:
+    if platform.stash is None or _is_one_tile(platform, sources, tokens, head_grad=True):
         return None
     columns = tiles(platform, sources, tokens, whole_rows=False, head_grad=False).columns
     return Plan(_block(min(platform.stash // sources[0].size, platform.rows[1]), tokens, least=8), columns)
@@ -126,6 +146,11 @@ def is_few(count: int, source: Source) -> bool:
 def in_place_pieces(size: int, rows: int) -> int:
     """In how many equal pieces to rewrite the `rows` of an array of `size` elements."""
     return 1 if size <= CHEAP_COPY else max(n for n in range(1, 33) if rows % n == 0)
+
+
+def _equal_blocks(platform: Platform, rows: int, tokens: int) -> int:
+    """So that the last block is not mostly empty. An accelerator's matmuls prefer the power of two."""
+    return rows if platform.lengths else min(_even(tokens, rows, max(rows // 16, 1)), tokens)
 
 
 def _even(total: int, most: int, multiple: int) -> int:

@@ -72,8 +72,9 @@ class Source:
         return dataclasses.replace(tile, columns=columns, size=size)
 
     def raw(self) -> Array:
-        """`hidden @ W + bias + lora`. Given logits that need no arithmetic stay narrow: half the bytes to move."""
-        if self.is_array and self.softcap is None and "temperature" not in self.rows:
+        """`hidden @ W + bias + lora`. Given bf16 logits that need no arithmetic stay so: half the bytes to move."""
+        as_given = self.is_array and self.softcap is None and "temperature" not in self.rows
+        if as_given and self.rows["logits"].dtype == jnp.bfloat16:
             return self.rows["logits"]
         terms = [self.rows["logits"].astype(self.dtype)] if "logits" in self.rows else []
         terms += [

@@ -99,9 +99,10 @@ def _(axis_size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
 
 
 def where_live(live: Array, tree: State, otherwise: State) -> State:
-    return jax.tree.map(
-        lambda x, y: jnp.where(lax.expand_dims(live, range(1, x.ndim)), round_to(x, y.dtype), y), tree, otherwise
-    )
+    def select(x: Array, y: Array) -> Array:
+        return round_to(jnp.where(lax.expand_dims(live, range(1, x.ndim)), x, y.astype(x.dtype)), y.dtype)
+
+    return jax.tree.map(select, tree, otherwise)
 
 
 def map_rows(
