@@ -11,9 +11,9 @@ import statistics
 import jax
 
 from benchmarks import harness, workload
-from benchmarks.wide import logits, utilities
+from benchmarks.wide import logits, lora, utilities
 
-GROUPS = (logits, utilities)
+GROUPS = (logits, lora, utilities)
 CLOSE = 1.2  # A ratio above this counts as slower than the plain way.
 
 

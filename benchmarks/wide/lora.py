@@ -84,13 +84,7 @@ def nnx_layer(name: str, shape: Shape, num_adapters: int | None) -> nnx.Module:
         base = nnx.Linear(
             *sizes, use_bias=False, kernel_init=lambda _, s, __: noise(0, s, dtype, s[0] ** -0.5), **options
         )
-    options = {"alpha": SCALE * shape.rank, "num_adapters": num_adapters}
-    layer = nnx.eval_shape(lambda base: getattr(lora, name)(base, shape.rank, **options), base)
-    layer.base = base
-    stack = () if num_adapters is None else (num_adapters,)
-    layer.settings.set_value(jnp.asarray(np.tile(np.float32([shape.rank, options["alpha"], 0]), (*stack, 1))))
-    if not stack:
-        layer.set_view(jnp.int32(0))
+    layer = getattr(lora, name)(base, shape.rank, alpha=SCALE * shape.rank, num_adapters=num_adapters)
     for seed, factor in enumerate((layer.lora_a, layer.lora_b), 1):
         factor.set_value(noise(seed, factor.shape, np.float32, 0.5 * factor.shape[-2] ** -0.5))
     return layer

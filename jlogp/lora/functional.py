@@ -68,7 +68,7 @@ def add_to_projection(
 
 def add_to_embedding(y: Array, tokens: Array, adapters: Adapters, vocabulary: Vocabulary, dropout: Dropout) -> Array:
     """`y + a[tokens] @ b`, where `y` holds the base table's rows. The input is one-hot: a token drops out whole."""
-    kept = dropout(jnp.ones_like(y[..., :1])) if dropout else None
+    kept = dropout(jnp.ones_like(tokens, y.dtype)) if dropout else None
     return _add_to_embedding(vocabulary, y, tokens, adapters, kept)
 
 
@@ -99,7 +99,9 @@ def _add_to_embedding(vocabulary: Vocabulary, y: Array, tokens: Array, adapters:
     assert a is not None
     # Adapter and token are separate indices, so no token id can reach the next adapter's rows.
     rows = vocabulary.lookup(a, tokens, lax.expand_dims(ids, range(ids.ndim, tokens.ndim))).astype(y.dtype)
-    return y + sharded_like(y, low_rank_update)(rows if kept is None else rows * kept, Stack(None, b, scale), ids)
+    return y + sharded_like(y, low_rank_update)(
+        rows if kept is None else rows * kept[..., None], Stack(None, b, scale), ids
+    )
 
 
 def _is_sparse(adapters: Adapters) -> bool:

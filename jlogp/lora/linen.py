@@ -33,10 +33,10 @@ class _LoRALayer(nn.Module):
     dropout: float = 0.0
     param_dtype: DTypeLike = jnp.float32
 
-    def _adapters(self, name: str, axes: WeightAxes, adapter_ids: ArrayLike | None) -> functional.Adapters:
+    def _adapters(self, base: Any, name: str, axes: WeightAxes, adapter_ids: ArrayLike | None) -> functional.Adapters:
         """The factors for the base's parameter `name`, partitioned as it is."""
         settings = make_settings(self.rank, self.alpha, self.use_rslora, self.num_adapters)
-        weight = self.base.get_variable("params", name)
+        weight = base.get_variable("params", name)
         boxed = isinstance(weight, nn.Partitioned)
 
         def init(key: Array, which: int) -> Any:
@@ -55,11 +55,11 @@ class _LoRALayer(nn.Module):
     def _dropout(self, deterministic: bool) -> nn.Dropout | None:
         return nn.Dropout(self.dropout, deterministic=deterministic) if check_dropout(self.dropout) else None
 
-    def _check_base(self, method: str, *kinds: type) -> None:
-        if not isinstance(self.base, kinds):
+    def _check_base(self, base: Any, method: str, *kinds: type) -> None:
+        if not isinstance(base, kinds):
             wanted = " or ".join(f"nn.{kind.__name__}" for kind in kinds)
-            raise TypeError(f"{type(self).__name__} wraps an {wanted}, not {type(self.base).__name__}.")
-        check_plain(type(self).__name__, self.base, method, kinds)
+            raise TypeError(f"{type(self).__name__} wraps an {wanted}, not {type(base).__name__}.")
+        check_plain(type(self).__name__, base, method, kinds)
 
 
 class LoRADense(_LoRALayer):
@@ -77,7 +77,7 @@ class LoRADense(_LoRALayer):
         projection = _projection(self.base, inputs.ndim, args[0] if args else kwargs.get("einsum_str"))
         y = self.base(inputs, *args, **kwargs)
         x = dropout(inputs) if (dropout := self._dropout(deterministic)) else inputs
-        adapters = self._adapters("kernel", projection.axes, adapter_ids)
+        adapters = self._adapters(self.base, "kernel", projection.axes, adapter_ids)
         return functional.add_to_projection(y, x, adapters, projection, self.base.precision)
 
 
@@ -89,11 +89,11 @@ class LoRAEmbed(_LoRALayer):
 
     @nn.compact
     def __call__(self, inputs: Array, *, adapter_ids: ArrayLike | None = None, deterministic: bool = False) -> Array:
-        self._check_base("__call__", nn.Embed)
+        self._check_base(self.base, "__call__", nn.Embed)
         vocabulary = Vocabulary(self.vocab_size, self.vocab_axis)
         rows = vocabulary.lookup(self.base.embedding, inputs)
         (y,) = self.base.promote_dtype(rows, dtype=self.base.dtype, inexact=False)
-        adapters = self._adapters("embedding", KERNEL, adapter_ids)
+        adapters = self._adapters(self.base, "embedding", KERNEL, adapter_ids)
         return functional.add_to_embedding(y, inputs, adapters, vocabulary, self._dropout(deterministic))
 
     def attend(self, query: Array) -> Array:
@@ -102,7 +102,7 @@ class LoRAEmbed(_LoRALayer):
 
 
 class LoRAHead(_LoRALayer):
-    """The `LazyLogits` of an `nn.Dense` or a tied `nn.Embed`, with an adapter or a stack."""
+    """The `LazyLogits` of an `nn.Dense` or a tied `nn.Embed` or `LoRAEmbed`, with an adapter or a stack."""
 
     softcap: float | None = None
     vocab_size: int | VocabLayout | None = None
@@ -111,16 +111,19 @@ class LoRAHead(_LoRALayer):
     def __call__(
         self, inputs: Array, *, adapter_ids: ArrayLike | None = None, deterministic: bool = False
     ) -> LazyLogits:
-        self._check_base("attend" if isinstance(self.base, nn.Embed) else "__call__", nn.Dense, nn.Embed)
-        if isinstance(self.base, nn.Embed):
-            weights, name, axes = {"embedding": self.base.embedding}, "embedding", TIED_TABLE
+        base, vocab_size = self.base, self.vocab_size
+        if isinstance(base, LoRAEmbed):
+            base, vocab_size = base.base, base.vocab_size if vocab_size is None else vocab_size
+        self._check_base(base, "attend" if isinstance(base, nn.Embed) else "__call__", nn.Dense, nn.Embed)
+        if isinstance(base, nn.Embed):
+            weights, name, axes = {"embedding": base.embedding}, "embedding", TIED_TABLE
         else:
             if self.is_initializing():
-                self.base(jnp.zeros((0, inputs.shape[-1]), inputs.dtype))  # a Dense makes its parameters when called
-            weights, name, axes = dict(nn.unbox(self.base.variables["params"])), "kernel", KERNEL
-        adapters, dropout = self._adapters(name, axes, adapter_ids), self._dropout(deterministic)
-        options = {"softcap": self.softcap, "vocab_size": self.vocab_size}
-        return functional.head_logits(inputs, weights, self.base.dtype, adapters, dropout, **options)
+                base(jnp.zeros((0, inputs.shape[-1]), inputs.dtype))  # a Dense makes its parameters when called
+            weights, name, axes = dict(nn.unbox(base.variables["params"])), "kernel", KERNEL
+        adapters, dropout = self._adapters(base, name, axes, adapter_ids), self._dropout(deterministic)
+        options = {"softcap": self.softcap, "vocab_size": vocab_size}
+        return functional.head_logits(inputs, weights, base.dtype, adapters, dropout, **options)
 
 
 def _projection(base: Any, input_ndim: int, equation: str | None) -> Projection:

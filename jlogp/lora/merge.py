@@ -1,7 +1,6 @@
 """Fold adapters into the weights that they adapt."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from jax import Array
 from jlogp.lora import bases
 from jlogp.lora.factors import WeightAxes, scale_of
 from jlogp.lora.layers import LoRAEmbed, LoRAHead, LoRALayer
-from jlogp.lora.paths import Site, adapted, replace, sites_of
+from jlogp.lora.paths import adapted, replace, sites_of
 from jlogp.lora.plain import inherits, only_multiplies
 from jlogp.lora.sharding import parameter_like, sharded_like
 from jlogp.lora.targets import has_head
@@ -22,22 +21,29 @@ from jlogp.lora.targets import has_head
 def merge_lora(model: nnx.Module, *, slot: int | None = None) -> None:
     """Replaces each LoRA layer, in place, by a plain one that computes the same. A stack needs the `slot` to merge.
 
-    Merged weights are new variables, so whatever was tied to the old ones is unchanged.
+    Merged weights are new variables, so whatever was tied to the old ones is unchanged. Every layer is checked before
+    the first is replaced.
     """
     sites = sites_of(model)
     if not (layers := adapted(sites)):
         raise ValueError("The model has no adapters to merge.")
-    unique = {id(layer): (path, layer) for path, layer in layers.items()}
-    merged = {key: _merged(path, layer, slot, sites) for key, (path, layer) in unique.items()}
-    replace({path: merged[id(layer)] for path, layer in layers.items()}, sites)
+    for path, layer in layers.items():
+        _check_mergeable(path, layer)
+    adapters = {path: layer.adapter(slot, path) for path, layer in layers.items()}
+    with_head = {path for path, layer in layers.items() if isinstance(layer, LoRAEmbed) and has_head(sites, layer.base)}
+    while layers:  # Each layer is let go before the next, so that the weights are never all held twice.
+        path, layer = next(iter(layers.items()))
+        paths = [other for other in layers if layers[other] is layer]
+        replace(dict.fromkeys(paths, _merged(layer, adapters[path], path in with_head)), sites)
+        for path in paths:
+            del layers[path], sites[path]
 
 
-def _merged(path: str, layer: LoRALayer, slot: int | None, sites: Mapping[str, Site]) -> nnx.Module:
+def _merged(layer: LoRALayer, adapter: tuple[Array, Array, Array], with_head: bool) -> nnx.Module:
     base, old = layer.base, bases.weight_of(layer.base)
-    _check_mergeable(path, layer)
-    weight = parameter_like(old, _add_update(old[...], *layer.adapter(slot, path), layer.axes))
+    weight = parameter_like(old, _add_update(old[...], *adapter, layer.axes))
     if isinstance(layer, LoRAEmbed):
-        return bases.with_table(base, weight, layer.vocabulary, has_head(sites, base))
+        return bases.with_table(base, weight, layer.vocabulary, with_head)
     if isinstance(layer, LoRAHead):
         linear = _as_linear(base, weight) if isinstance(base, nnx.Embed) else bases.copy_of(base, kernel=weight)
         kind = bases.MergedLinear if layer.softcap is None and layer.vocabulary.size is None else bases.MergedHead

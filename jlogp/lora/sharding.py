@@ -30,21 +30,21 @@ def parameter_like(
     weight: nnx.Variable, value: ArrayLike, respec: Respec = tuple, kind: type[nnx.Variable] | None = None
 ) -> nnx.Variable:
     """A variable for `value`, with the placement and the annotations of `weight`, its spec passed through `respec`."""
-
-    def convert(sharding: Any) -> Any:
-        if isinstance(sharding, NamedSharding):
-            return sharding.update(spec=convert(sharding.spec))
-        spec = respec((*sharding, *[None] * (weight.ndim - len(sharding))))
-        return PartitionSpec(*spec) if isinstance(sharding, PartitionSpec) else tuple(spec)
-
     metadata = weight.get_metadata(exclude_required=True)
     if metadata.get("out_sharding"):
-        metadata["out_sharding"] = convert(metadata["out_sharding"])
+        metadata["out_sharding"] = _converted(metadata["out_sharding"], weight.ndim, respec)
     placement = _placement(weight.get_value())
-    value = jax.device_put(value, convert(placement)) if placement else jax.numpy.asarray(value)
+    value = jax.device_put(value, _converted(placement, weight.ndim, respec)) if placement else jax.numpy.asarray(value)
     # A traced weight on Auto axes shows no placement, and then Flax applies the annotation.
     eager = weight.get_metadata("eager_sharding") and isinstance(value, jax.core.Tracer) and not placement
     return (kind or type(weight))(value, eager_sharding=eager, **metadata)
+
+
+def _converted(sharding: Any, ndim: int, respec: Respec) -> Any:
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=_converted(sharding.spec, ndim, respec))
+    spec = respec((*sharding, *[None] * (ndim - len(sharding))))
+    return PartitionSpec(*spec) if isinstance(sharding, PartitionSpec) else tuple(spec)
 
 
 def _placement(array: Array) -> NamedSharding | None:

@@ -6,6 +6,7 @@ weights, so the work does not grow with the stack, and an adapter that has diver
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -13,12 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp.axes import Axes, mesh_of
+from jlogp.axes import mesh_of
 from jlogp.shapes import check_per_token, first_offender, integers, per_token, to_int32
 
 T = TypeVar("T")
 
-RUNS = "jlogp_runs"
 FEWEST_SEATS = 8  # thinner products are no faster: reading the weights is their whole cost
 
 
@@ -57,7 +57,7 @@ def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.Precision
         on, adapter = (ids == 0)[:, None], jax.tree.map(lambda array: array[0], stack)
         update = jnp.where(on, _product(jnp.where(on, x, 0), adapter, precision), 0)
     else:
-        update = _regrouped_on_each_device(x, stack, ids, precision)
+        update = _regrouped(x, stack, ids, precision)
     return (update + jnp.where(ids < count, 0, jnp.nan).astype(x.dtype)[:, None]).reshape(shape)
 
 
@@ -88,43 +88,46 @@ def _products(blocks: Array, stack: Stack, precision: lax.PrecisionLike) -> Arra
     return jax.vmap(functools.partial(_product, precision=precision))(blocks, stack)
 
 
-def _regrouped_on_each_device(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike) -> Array:
-    """Tokens `x [T, D]` move only within a run that one device can hold, unless they are too few to matter."""
-    devices = math.prod(size for axis, size in mesh_of(x).shape.items() if axis not in mesh_of(x).manual_axes)
-    runs = math.gcd(len(x), devices) if len(x) > FEWEST_SEATS * len(stack.b) else 1
-    if runs == 1:
-        return _regrouped(x, stack, ids, precision, ())
-    regrouped = jax.vmap(functools.partial(_regrouped, precision=precision, axes=(RUNS,)), (0, None, 0), axis_name=RUNS)
-    return regrouped(x.reshape(runs, -1, x.shape[-1]), stack, ids.reshape(runs, -1)).reshape(len(x), -1)
-
-
-def _regrouped(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike, axes: Axes) -> Array:
+def _regrouped(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike) -> Array:
     """Brings the tokens `x [T, D]` to the weights, which are read once and in place.
 
     Each adapter has a block with seats for a little more than an even share. Only if a block overflows do further
-    blocks run, each with a copy of its adapter. Runs that are mapped over `axes` take the same branch.
+    blocks run, each with a copy of its adapter.
     """
-    count, share = len(stack.b), len(x) / len(stack.b)
-    seats = min(len(x), max(FEWEST_SEATS, math.ceil(share + 3 * math.sqrt(share))))
-    chosen = ids[:, None] == jnp.arange(count)[None]
-    place = jnp.sum(jnp.cumsum(chosen, axis=0) * chosen, axis=1) - 1  # among the adapter's tokens; -1 for none
+    count, runs = len(stack.b), _runs(x, len(stack.b))
+    x, ids = x.reshape(*runs, -1, x.shape[-1]), ids.reshape(*runs, -1)
+    length, share = ids.shape[-1], ids.shape[-1] / count
+    seats = min(length, max(FEWEST_SEATS, math.ceil(share + 3 * math.sqrt(share))))
+    chosen = jax.nn.one_hot(ids, count, dtype=jnp.int32)
+    place = jnp.sum(jnp.cumsum(chosen, axis=-2) * chosen, axis=-1) - 1  # among the adapter's tokens; -1 for none
 
-    def fitting(x: Array, stack: Stack) -> Array:
+    def fitting(stack: Stack, x: Array, ids: Array, place: Array, totals: Array) -> Array:
         return _seated(x, stack, jnp.where((place >= 0) & (place < seats), ids * seats + place, -1), seats, precision)
 
-    def overflowing(x: Array, stack: Stack) -> Array:
-        blocks = jnp.maximum(chosen.sum(axis=0) - 1, 0) // seats  # further blocks of each adapter
+    def overflowing(stack: Stack, x: Array, ids: Array, place: Array, totals: Array) -> Array:
+        blocks = jnp.maximum(totals - 1, 0) // seats  # further blocks of each adapter
         ends = jnp.cumsum(blocks)
-        owners = jnp.searchsorted(ends, jnp.arange((len(x) - 1) // seats), side="right", method="compare_all")
+        owners = jnp.sum(ends[None] <= jnp.arange((length - 1) // seats)[:, None], axis=1)
         seat = jnp.where(place >= seats, take(ends - blocks, ids) * seats + place - seats, -1)
-        return fitting(x, stack) + _seated(x, take(stack, owners), seat, seats, precision)
+        return fitting(stack, x, ids, place, totals) + _seated(x, take(stack, owners), seat, seats, precision)
 
-    if seats == len(x):
-        return fitting(x, stack)
-    # Without the checkpoints, each branch would fill the other's residuals with zeros.
-    return lax.cond(
-        lax.pmax(place.max(), axes) >= seats, jax.checkpoint(overflowing), jax.checkpoint(fitting), x, stack
-    )
+    def each_run(fn: Callable[..., Array]) -> Callable[..., Array]:
+        return jax.vmap(fn, (None, 0, 0, 0, 0)) if runs else fn
+
+    operands = stack, x, ids, place, chosen.sum(axis=-2)
+    if seats == length:
+        update = each_run(fitting)(*operands)
+    else:  # Without the checkpoints, each branch would fill the other's residuals with zeros.
+        branches = (jax.checkpoint(each_run(branch)) for branch in (overflowing, fitting))
+        update = lax.cond(place.max() >= seats, *branches, *operands)
+    return update.reshape(ids.size, -1)
+
+
+def _runs(x: Array, count: int) -> tuple[int, ...]:
+    """On a mesh, a leading axis of runs that are regrouped apart, so that no token leaves its device."""
+    mesh = mesh_of(x)
+    runs = math.gcd(len(x), math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes))
+    return (runs,) if runs > 1 and len(x) > FEWEST_SEATS * count else ()  # Few tokens are cheaper to send than to pad.
 
 
 def _seated(x: Array, stack: Stack, seat: Array, seats: int, precision: lax.PrecisionLike) -> Array:

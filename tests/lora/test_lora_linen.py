@@ -49,17 +49,21 @@ def test_dropout_stops_when_deterministic():
     assert not np.allclose(apply({"params": params}, X, rngs={"dropout": KEY}), exact, atol=0.1)
 
 
-def test_embed_with_a_tied_head():
+@pytest.mark.parametrize("vocab_size", [None, 6])
+def test_embed_with_a_tied_head(vocab_size):
+    """A head over the `LoRAEmbed` leaves out its padding too."""
+
     class Model(nn.Module):
         @nn.compact
         def __call__(self, tokens):
-            table = nn.Embed(6, 4, name="table")
-            return LoRAHead(table, 3, name="head")(LoRAEmbed(table, 2, name="embed")(tokens)).materialize()
+            table = nn.Embed(8, 4, name="table")
+            embed = LoRAEmbed(table, 2, vocab_size=vocab_size, name="embed")
+            return LoRAHead(embed if vocab_size else table, 3, name="head")(embed(tokens)).materialize()
 
     params = noisy_parameters(Model(), TOKENS)
     table, first, last = params["table"]["embedding"], params["embed"], params["head"]
     expected = (table + first["lora_a"] @ first["lora_b"])[TOKENS] @ (table.T + last["lora_a"] @ last["lora_b"])
-    assert_close(jax.jit(Model().apply)({"params": params}, TOKENS), expected, 1e-4)
+    assert_close(jax.jit(Model().apply)({"params": params}, TOKENS), expected[..., :vocab_size], 1e-4)
 
 
 def test_dense_head():

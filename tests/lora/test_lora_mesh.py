@@ -128,6 +128,14 @@ def test_tokens_with_ids_of_their_own_stay_on_their_device(kind):
     assert_close(y, x @ kernel + bias + np.einsum("bt,btd,btdr,btrf->btf", ids >= 0, x, a[ids], b[ids]))
 
 
+def test_regrouping_traces_where_only_some_axes_are_manual():
+    layer = LoRADense(linear(8, 6), 2, num_adapters=4)
+    grad = jax.grad(lambda x, ids: layer(x, adapter_ids=ids).sum())
+    with jax.set_mesh(make_mesh(AxisType.Auto)):
+        run = jax.shard_map(grad, in_specs=P("fsdp"), out_specs=P("fsdp"), axis_names={"fsdp"})
+        assert jax.eval_shape(run, normal(1, 2, 128, 8), np.zeros((2, 128), np.int32)).shape == (2, 128, 8)
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_adapters_made_under_jit_take_logical_names(kind):
     metadata = {"out_sharding": ("in", "out"), "sharding_rules": (("in", "fsdp"), ("out", "tp"))}

@@ -189,12 +189,15 @@ def test_files_are_in_token_order_whatever_the_layout(tmp_path):
     assert_close(logprobs(model), EXPECTED["everything"], 1e-4)
 
 
-def test_a_copied_table_leaves_an_attending_head(tmp_path):
+@pytest.mark.parametrize("asks_for_tying", [False, True])
+def test_a_copied_table_leaves_an_attending_head(asks_for_tying, tmp_path):
+    """PEFT does not tie a table that is named `wte`, even if it is asked to."""
     folder = edited(
         tmp_path,
         "conv1d",
         lambda tensors: tensors.update({f"{PREFIX}transformer.wte.weight": normal(5, 24, 8)}),
         modules_to_save=["c_proj", "ln_f", "wte"],
+        ensure_weight_tying=asks_for_tying,
     )
     model, hidden = base("gpt2"), normal(1, 3, 8)
     load_peft(model, folder)
@@ -374,5 +377,5 @@ def test_vocab_size_leaves_a_longer_table_of_positions_whole(tmp_path):
     saved = load_file(tmp_path / WEIGHTS)
     assert [saved[f"{PREFIX}{name}.lora_embedding_A"].shape[1] for name in ("tokens", "positions")] == [6, 12]
     del model.lm_head
-    with pytest.raises(ValueError, match=r"must fit one size of table.*\[8, 12\]"):
+    with pytest.raises(ValueError, match=r"fits tables of \[8, 12\]"):
         save_peft(model, tmp_path, vocab_size=6)

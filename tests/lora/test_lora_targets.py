@@ -1,10 +1,13 @@
+import gc
+import weakref
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 from lora_helpers import Holder, assert_close, call, embed, f64, linear, normal, numpy_init, snapshot, trained
 
-from jlogp.lora import LoRADense, LoRAEmbed, LoRAHead, apply_lora, find_lora_targets, merge_lora, with_adapters
+from jlogp.lora import LoRADense, LoRAEmbed, LoRAHead, apply_lora, find_lora_targets, merge, merge_lora, with_adapters
 
 TOKENS, HIDDEN = np.array([[0, 5, 2], [3, 3, 1]]), normal(1, 2, 3, 4)
 
@@ -117,6 +120,20 @@ def test_merge_refuses_a_layer_that_does_more_than_multiply():
     with pytest.raises(TypeError, match="b cannot be merged"):
         merge_lora(model)
     assert snapshot(model) == before
+
+
+def test_merge_lets_each_old_weight_go_before_the_next(monkeypatch):
+    apply_lora(model := Holder(a=linear(4, 6), b=linear(4, 6)), rank=2)
+    first, add, is_held = weakref.ref(model.a.base.kernel.get_value()), merge._add_update, []
+
+    def watched(*arguments):
+        gc.collect()  # `nnx.clone` leaves a cycle.
+        is_held.append(first() is not None)
+        return add(*arguments)
+
+    monkeypatch.setattr(merge, "_add_update", watched)
+    merge_lora(model)
+    assert is_held == [True, False]
 
 
 def test_scanned_layers():

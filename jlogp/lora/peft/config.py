@@ -20,6 +20,7 @@ INERT_FIELDS = frozenset({
 })  # fmt: skip
 # The other methods (PiSSA, OLoRA, CorDA, LoftQ, ...) rewrite the base weights, and the adapter is relative to those.
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+TIED_NAMES = ("embed_tokens", "lm_head")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +106,9 @@ class PeftConfig:
     def copies(self, name: str) -> bool:
         """Whether this module's saved weights are its own, no longer shared with a layer that was tied to it."""
         saved = self.modules_to_save or ()
-        return not self.ensure_weight_tying and any(f"{module}." in f"{name}." for module in saved)
+        # PEFT ties the copies only if it knows one of them by name, which leaves out GPT-2's `wte`.
+        ties = self.ensure_weight_tying and any(module.split(".")[-1] in TIED_NAMES for module in saved)
+        return not ties and any(f"{module}." in f"{name}." for module in saved)
 
     def _transforms(self, name: str) -> bool:
         if self.layers_to_transform in (None, []):

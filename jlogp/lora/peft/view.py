@@ -127,28 +127,28 @@ class PeftView:
 
     def _with_tokens(self, form: Form, axis: int = 0) -> Form:
         """A table of another size, such as one of positions, is left as it is."""
-        if form.shape[axis] != self.vocab_rows:
+        if form.shape[axis] not in self.vocab_rows:
             return form
         tokens = Vocabulary(self.vocab_size).rows_of_tokens(form.shape[axis])
         return dataclasses.replace(form, token_axis=axis, tokens=tokens)
 
-    def _vocab_rows(self) -> int | None:
-        """How many rows the tables of tokens have."""
+    def _vocab_rows(self) -> set[int]:
+        """The sizes of the heads and of the table of tokens."""
         if (size := self.vocab_size) is None:
-            return None
+            return set()
         tables = [site.base for site in self.sites.values() if isinstance(site.base, nnx.Embed)]
         heads = [self.sites[path].base for path in self.heads]
-        of_heads, of_tables = ({bases.columns_of(layer) for layer in layers} for layers in (heads, tables))
         if isinstance(size, VocabLayout):
-            fitting = (of_heads | of_tables) & {size.columns}
-        else:
-            fitting = {rows for rows in of_heads if rows >= size} or {rows for rows in of_tables if rows >= size}
-        if len(fitting) != 1:
+            if size.columns not in map(bases.columns_of, heads + tables):
+                raise ValueError(f"vocab_size is {size}, but no table or head has {size.columns} rows.")
+            return {size.columns}
+        of_heads, of_tables = ({n for n in map(bases.columns_of, layers) if n >= size} for layers in (heads, tables))
+        if len(of_tables := of_tables & of_heads or of_tables) > 1:
             raise ValueError(
-                f"vocab_size={size} must fit one size of table, but the model's have {sorted(of_heads | of_tables)} "
-                "rows. To name one, give VocabLayout(tokens, num_shards=1, padded_size=rows)."
+                f"vocab_size={size} fits tables of {sorted(of_tables)} rows. To say which holds the tokens, give "
+                f"VocabLayout({size}, num_shards=1, padded_size=rows)."
             )
-        return fitting.pop()
+        return of_heads | of_tables
 
 
 def parameters_of(module: nnx.Module) -> dict[str, str]:
