@@ -1,6 +1,6 @@
 """Check PEFT files both ways on a real model in f32, with adapters on attention, MLP, embedding and head.
 
-Needs `pip install torch transformers peft`. Exits with status 1 if a log-prob is off by more than 1e-3.
+Needs `pip install ".[examples]" torch transformers peft`. Exits with status 1 if a log-prob is off by more than 1e-3.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Check the example decoder, token_stats and constrained decoding against transformers in f32.
 
-Needs `pip install torch transformers`. Exits with status 1 if a log-prob is off by more than 1e-3 or a choice differs.
+Needs `pip install ".[examples]" torch transformers`. Exits with status 1 if a log-prob is off by more than 1e-3 or a
+choice differs.
 """
 
 import argparse

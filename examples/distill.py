@@ -1,5 +1,6 @@
 """Distillation: drop layers from a model, then train LoRA to bring its predictions back to the whole model's.
 
+pip install ".[examples]"
 python examples/distill.py --text book.txt
 """
 

@@ -1,5 +1,6 @@
 """DPO with LoRA: teach a model to prefer a bare answer to a wordy one. With its adapter off, it is the reference.
 
+pip install ".[examples]"
 python examples/dpo.py
 """
 

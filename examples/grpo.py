@@ -1,5 +1,6 @@
 """GRPO with LoRA: teach a small language model to name the larger of two numbers, from right-or-wrong rewards alone.
 
+pip install ".[examples]"
 python examples/grpo.py
 """
 

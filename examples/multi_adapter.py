@@ -1,7 +1,7 @@
 """Train three adapters of different ranks in one batch, save each as PEFT files, and load them into a new stack.
 
 The base is a tiny frozen decoder with random weights, so nothing is downloaded. Each adapter learns to count in steps
-of its own size.
+of its own size. Needs `pip install ".[examples]"`.
 """
 
 import argparse

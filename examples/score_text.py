@@ -1,5 +1,6 @@
 """Print the log-prob and entropy of each token of a text under a language model.
 
+pip install ".[examples]"
 python examples/score_text.py "The capital of France is Paris."
 """
 
