@@ -31,10 +31,10 @@ class Adapters(NamedTuple):
     settings: Any  # [3]
     ids: Array
 
-    def stacked(self) -> Stack:
-        """A single adapter is a stack of one."""
-        stack = Stack(self.a, self.b, scale_of(self.settings))
-        return stack if self.settings.ndim == 2 else jax.tree.map(lambda array: array[None], stack)
+    def stacked(self) -> tuple[Array, Array, Array]:
+        """`a`, `b` and the scales, with a single adapter as a stack of one."""
+        arrays = self.a, self.b, scale_of(self.settings)
+        return arrays if self.settings.ndim == 2 else jax.tree.map(lambda array: array[None], arrays)
 
 
 def checked_ids(adapter_ids: ArrayLike | None, num_adapters: int | None) -> Array:
@@ -55,7 +55,6 @@ def add_to_projection(
 
     def update(x: Array, adapters: Adapters) -> Array:
         a, b, scale = adapters.stacked()
-        assert a is not None
         inputs, outputs = a.shape[1:-1], b.shape[2:]
         x = jnp.einsum(projection.equations[0], x.astype(y.dtype))
         tokens = x.shape[: x.ndim - len(inputs)]
@@ -96,7 +95,6 @@ def head_logits(
 def _add_to_embedding(vocabulary: Vocabulary, y: Array, tokens: Array, adapters: Adapters, kept: Array | None) -> Array:
     check_per_token("adapter_ids", adapters.ids, tokens.shape)
     (a, b, scale), ids = adapters.stacked(), adapters.ids
-    assert a is not None
     # Adapter and token are separate indices, so no token id can reach the next adapter's rows.
     rows = vocabulary.lookup(a, tokens, lax.expand_dims(ids, range(ids.ndim, tokens.ndim))).astype(y.dtype)
     return y + sharded_like(y, low_rank_update)(
