@@ -12,11 +12,22 @@ from jax.typing import ArrayLike
 
 from jlogp.closures import jit_with_captured_arguments
 from jlogp.constrained.choice import Chooser
-from jlogp.constrained.model import StepFn, VocabSize, as_pytree, call, check_inputs, count_tokens, replicated
+from jlogp.constrained.model import (
+    StepFn,
+    VocabSize,
+    as_pytree,
+    call,
+    call_overhead,
+    check_inputs,
+    count_tokens,
+    replicated,
+)
 from jlogp.constrained.trie import TokenTrie
 from jlogp.logits import Logits, result_dtype
 from jlogp.shapes import as_array, check_per_token, check_shape, first_offender
 from jlogp.sweep.varying import vary_like
+
+WORTH_COMPILING = 1.25  # A width gets its own copy of the model if the next one would cost this many times as much.
 
 
 class Generation(NamedTuple):
@@ -59,16 +70,17 @@ def generate(
         logits: `[B, V]` after the prompt, an array or `LazyLogits`.
         trie: The options.
         temperature: A scalar or one for each row. 0 is greedy, with log-probs as at temperature 1.
-        width: The most tokens in a block. `step_fn` is compiled for it and for 1, 2, 4, 8, 12, 16, 24, 32, ...
-            below it, and a call takes the narrowest that holds the rows' runs. A sequence names the widths itself:
-            `trie.run_lengths()` fits a template exactly.
+        width: The most tokens in a block. `step_fn` is compiled for it and for a few narrower ones, and a call
+            takes the narrowest that holds the rows' runs. A sequence names the widths itself: `trie.run_lengths()`
+            fits a template exactly.
         vocab_size: The real size of a padded vocabulary, or its `VocabLayout`.
 
     Under an outer `jit`, a traced token id outside the vocabulary or a negative temperature gives NaN log-probs.
     """
     check_inputs(logits, trie, vocab_size)
     temperature = _checked_temperature(temperature, batch=logits.shape[0])
-    return _generate((_widths(width), vocab_size), key, as_pytree(step_fn), state, logits, trie, temperature)
+    widths = _widths(width, call_overhead(logits.shape[0]))
+    return _generate((widths, vocab_size), key, as_pytree(step_fn), state, logits, trie, temperature)
 
 
 def _checked_temperature(temperature: ArrayLike, batch: int) -> Array:
@@ -79,14 +91,21 @@ def _checked_temperature(temperature: ArrayLike, batch: int) -> Array:
     return array
 
 
-def _widths(width: int | Sequence[int]) -> tuple[int, ...]:
+def _widths(width: int | Sequence[int], overhead: float) -> tuple[int, ...]:
     given = [operator.index(each) for each in np.atleast_1d(width)]
     if not given or min(given) < 1:
         raise ValueError(f"width must be at least 1, but is {width}")
-    if np.ndim(width) == 0:
-        powers = [2**power for power in range(given[0].bit_length())]
-        given += powers + [3 * power for power in powers[2:] if 3 * power < given[0]]
-    return tuple(sorted(set(given)))
+    return tuple(sorted(set(given if np.ndim(width) else _ladder(given[0], overhead))))
+
+
+def _ladder(widest: int, overhead: float) -> list[int]:
+    """1, `widest`, and those of 2, 4, 8, 12, 16, 24, ... that differ enough in cost from their neighbours."""
+    powers = [2**power for power in range(widest.bit_length())]
+    kept = [widest]
+    for width in sorted(powers + [3 * power for power in powers[2:]], reverse=True):
+        if (overhead + 1) * WORTH_COMPILING <= overhead + width <= (overhead + kept[-1]) / WORTH_COMPILING:
+            kept.append(width)
+    return [*kept, 1]
 
 
 @jit_with_captured_arguments

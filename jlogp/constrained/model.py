@@ -18,11 +18,17 @@ from jlogp.shapes import check_shape, first_offender
 
 StepFn = Callable[[Any, Array, Array], tuple[Logits, Any]]
 VocabSize = int | VocabLayout | None
+CPU_CALL_TOKENS, ACCELERATOR_CALL_TOKENS = 20, 256  # tokens that take as long as reading the weights once does
 _KINDS_OF_LOGITS = (Array, np.ndarray, LazyLogits)
 
 
 def count_tokens(logits: Logits, vocab_size: VocabSize) -> int:
     return request({"vocab_size": vocab_size}, logits=logits).token_count
+
+
+def call_overhead(batch: int) -> float:
+    """What a model call costs beyond its tokens, as a number of further tokens in each row."""
+    return (CPU_CALL_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_CALL_TOKENS) / max(1, batch)
 
 
 def check_inputs(logits: Logits, trie: TokenTrie, vocab_size: VocabSize) -> None:

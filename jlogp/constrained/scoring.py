@@ -11,7 +11,16 @@ import numpy as np
 from jax import Array, lax
 
 from jlogp.closures import jit_with_captured_arguments
-from jlogp.constrained.model import StepFn, VocabSize, as_pytree, call, check_inputs, materialize, replicated
+from jlogp.constrained.model import (
+    StepFn,
+    VocabSize,
+    as_pytree,
+    call,
+    call_overhead,
+    check_inputs,
+    materialize,
+    replicated,
+)
 from jlogp.constrained.schedule import Schedule, cheapest, plan
 from jlogp.constrained.trie import TokenTrie, padded
 from jlogp.logits import Logits
@@ -22,7 +31,6 @@ from jlogp.sweep.varying import vary_like
 MOST_ROWS = 32  # lanes times batch, unless told otherwise; each row holds a copy of its state
 MOST_WIDTH = 16
 MOST_GATHERED = 64  # past this many children, a block's few rows of logits are smaller than their gathered columns
-CPU_CALL_TOKENS, ACCELERATOR_CALL_TOKENS = 20, 256  # tokens that take as long as reading the weights once does
 
 
 class _Sizes(NamedTuple):
@@ -61,7 +69,7 @@ def score_options(
         trie,
         lanes=[lanes] if lanes else [2**power for power in range(max(1, (MOST_ROWS // batch).bit_length()))],
         widths=range(1, MOST_WIDTH + 1) if takes_blocks else [1],
-        overhead=(CPU_CALL_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_CALL_TOKENS) / batch,
+        overhead=call_overhead(batch),
     )
     schedule, slots = plan(trie, lanes, width)
     depth, counts = np.asarray(trie.nodes.depth), np.asarray(trie.nodes.num_children)

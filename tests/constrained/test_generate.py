@@ -111,10 +111,22 @@ def test_reads_forced_runs_as_blocks_and_never_a_forced_ending():
 
     options = [[1, 1, 1, 2, 4, 4, 4, 4, 4, 4, last, 9, 9] for last in (2, 3)] + [[1, 1, 1, 3, 9, 9, 9]]
     logits = jax.nn.one_hot(jnp.array([2, 3]), 12)
-    result = generate(KEY, step, logits, logits, trie_of(options), temperature=0, width=6)
+    result = generate(KEY, step, logits, logits, trie_of(options), temperature=0, width=[1, 2, 4, 6])
     jax.effects_barrier()
     assert blocks == [[[1, 1, 1, -1]] * 2, [[2, 4, 4, 4, 4, 4], [-1] * 6], [[4], [-1]]]
     assert (result.model_calls, result.option.tolist()) == (3, [0, 2])
+
+
+@pytest.mark.parametrize(("batch", "expected"), [(1, [1, 8, 16]), (16, [1, 2, 4, 8, 12, 16])])
+def test_a_small_batch_compiles_fewer_widths(batch, expected):
+    widths, logits = [], jnp.zeros((batch, 12))
+
+    def step(state, tokens, valid):
+        widths.append(tokens.shape[1])
+        return state, state
+
+    jax.eval_shape(lambda: generate(KEY, step, logits, logits, trie_of(OPTIONS)))
+    assert widths == expected
 
 
 @pytest.mark.parametrize("options", [[[4, 5, 6]], [[]], [[4, 5], [4, 5]], [[1, 2, 3], [2, 3, 4]]])
