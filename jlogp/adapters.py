@@ -24,10 +24,10 @@ DOWN_BLOCK = 2048  # Rows that are widened to f32 at a time.
 @jax.custom_jvp
 def _tangent_only(x: Array) -> Array:
     """Zeros with the derivative of `x`, whose value is then never computed."""
-    return jnp.zeros_like(x)
+    return jnp.where(False, x, 0)  # Unlike `zeros_like`, batched under `vmap` as the derivative is.
 
 
-_tangent_only.defjvp(lambda primals, tangents: (jnp.zeros_like(primals[0]), tangents[0]))
+_tangent_only.defjvp(lambda primals, tangents: (_tangent_only(*primals), tangents[0]))
 
 
 class LoRAWeights(NamedTuple):

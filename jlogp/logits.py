@@ -13,12 +13,12 @@ from jax.typing import ArrayLike
 
 from jlogp.adapters import LoRAWeights, checked_lora
 from jlogp.axes import Axes, as_spec, automatic, explicit_axes, mesh_of
-from jlogp.closures import Closure, Program, close
+from jlogp.closures import Closure
+from jlogp.head_fn import MappedHead, captured_columns, trace_head
 from jlogp.layout import VocabLayout, token_count
 from jlogp.shapes import Shape, check_shape, floats
 from jlogp.sweep import Source
-from jlogp.sweep.source import VOCAB_AXIS, Arrays
-from jlogp.sweep.varying import varying_axes
+from jlogp.sweep.source import VOCAB_AXIS
 
 _STATIC = {"static": True}
 
@@ -92,7 +92,7 @@ def lazy_logits(
         raise ValueError(f"give exactly one of kernel, embedding and head_fn; got {' and '.join(given) or 'none'}")
     states = floats("hidden", hidden)
     check_shape("hidden", states, (..., None), "[..., D]")
-    closure, columns = (None, 0) if head_fn is None else _trace_head(head_fn, states)
+    closure, columns = (None, 0) if head_fn is None else trace_head(head_fn, states)
     matrices = _checked_matrix("kernel", kernel, states), _checked_matrix("embedding", embedding, states)
     logits = LazyLogits(states, *matrices, closure, None, None, _checked_softcap(softcap), vocab_size, columns)
     offsets = None if bias is None else floats("bias", bias)
@@ -126,30 +126,6 @@ def _checked_softcap(softcap: float | None) -> float | None:
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None for no cap, but is {softcap}")
     return None if softcap is None else float(softcap)
-
-
-def _trace_head(head_fn: Callable[[Array], Array], hidden: Array) -> tuple[Closure, int]:
-    """Traced for one row, and mapped over however many a tile has."""
-
-    def trace(varying: frozenset) -> tuple[Closure, Any]:
-        mesh = mesh_of(hidden)
-        sharding = None if mesh.empty else jax.NamedSharding(mesh, jax.P())
-        kind = jax.sharding.ManualAxisType(varying=varying) if varying else None
-        row = jax.ShapeDtypeStruct(
-            (1, hidden.shape[-1]), jax.typeof(hidden).dtype, sharding=sharding, manual_axis_type=kind
-        )
-        with jax.sharding.use_abstract_mesh(mesh):
-            return close(head_fn, row)
-
-    if getattr(getattr(head_fn, "__self__", head_fn), "is_initializing", bool)():
-        head_fn(jnp.zeros((1, hidden.shape[-1]), jax.typeof(hidden).dtype))  # A Linen module makes its parameters.
-    closure, result = trace(varying_axes(hidden))
-    if (axes := varying_axes((hidden, closure))) != varying_axes(hidden):
-        closure, result = trace(axes)
-    if not hasattr(result, "shape") or not jnp.issubdtype(result.dtype, jnp.floating):
-        raise TypeError(f"head_fn must return one floating-point array, but returns {result}")
-    check_shape("head_fn's result", result, (1, None), f"it was given one row, of shape {(1, hidden.shape[-1])}")
-    return closure, result.shape[1]
 
 
 def result_dtype(tree: Any) -> jnp.dtype:
@@ -196,7 +172,10 @@ def explicit_layout(logits: Logits, vocab_axes: Axes = ()) -> tuple[list[Axes], 
 def to_source(
     logits: Logits, dtype: jnp.dtype, live: Array | None = None, summed: Callable[[Array], Array] = lambda x: x
 ) -> Source:
-    """The sweep's view of logits. Rows that are not `live` are kept away from the adapter's gradient."""
+    """The sweep's view of logits. Rows that are not `live` are kept away from the adapter's gradient.
+
+    The hidden states' gradient goes back through `summed`, once the head's and the adapter's parts are added.
+    """
     if not isinstance(logits, LazyLogits):
         return Source({"logits": logits}, {}, logits.shape[-1], dtype, {"logits": logits})
     rows = {"hidden": logits.hidden} if logits.product is None else {"logits": logits.product}
@@ -205,8 +184,8 @@ def to_source(
     columns = {name: x for name, x in parts.items() if x is not None}
     head_fn = None
     if logits.head_fn is not None:
-        columns |= {f"captured{i}": x for i, x in enumerate(logits.head_fn.captured)}
-        head_fn = _MappedHead(logits.head_fn.program, len(logits.head_fn.captured))
+        columns |= captured_columns(logits.head_fn)
+        head_fn = MappedHead(logits.head_fn.program)
     if logits.lora is not None:
         own = logits.lora.inputs
         narrow, inputs = (logits.hidden, wide) if own is None else (own, own.astype(dtype))
@@ -222,22 +201,10 @@ def apply_head_fn(logits: LazyLogits) -> LazyLogits:
     if logits.head_fn is None:
         return logits
     hidden, mesh, (token_axes, _) = logits.hidden, mesh_of(logits), explicit_layout(logits)
-    head = _MappedHead(logits.head_fn.program, len(logits.head_fn.captured))
     with jax.sharding.use_abstract_mesh(mesh):
         hidden = jax.reshard(hidden, as_spec(*token_axes, ())) if mesh.explicit_axes else hidden
-        product = head({f"captured{i}": x for i, x in enumerate(logits.head_fn.captured)}, hidden)
+        product = MappedHead(logits.head_fn.program)(captured_columns(logits.head_fn), hidden)
     return dataclasses.replace(logits, head_fn=None, product=product)
-
-
-@dataclasses.dataclass(frozen=True)
-class _MappedHead:
-    program: Program
-    count: int
-
-    def __call__(self, columns: Arrays, hidden: Array) -> Array:
-        if hidden.ndim > 1:
-            return jax.vmap(functools.partial(self, columns))(hidden)
-        return self.program([columns[f"captured{i}"] for i in range(self.count)], hidden[None])[0]
 
 
 @functools.partial(jax.jit, static_argnums=1)

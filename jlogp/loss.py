@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp.axes import as_spec, automatic, explicit_axes, mesh_of
+from jlogp.axes import automatic, mesh_of
 from jlogp.closures import Closure, close
 from jlogp.logits import LazyLogits, Logits
 from jlogp.logprobs import label_stats, stats_of
@@ -19,6 +19,7 @@ from jlogp.request import Options, Request, request
 from jlogp.shapes import as_array, check_per_token, check_shape
 from jlogp.sweep import Summary
 from jlogp.sweep.moments import Entropy
+from jlogp.sweep.rows import where_live
 
 
 def token_loss(
@@ -50,7 +51,7 @@ def token_loss(
         replicated(Tokens(call.mask, None, call.labels, extras), manual_axes(call.logits, call.vocab_axes)),
         call.shape,
         mesh_of(call.logits),
-        _spec(like.logprobs),
+        jax.typeof(like.logprobs).sharding.spec,
     )
 
     def total(stats: TokenStats) -> Array:
@@ -69,10 +70,6 @@ def token_loss(
 _evaluate = jax.jit(Closure.__call__)
 
 
-def _spec(x: Any) -> Any:
-    return as_spec(*(explicit_axes(x, i) for i in range(x.ndim)))
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _spread(tokens: Tokens, shape: tuple[int, ...], mesh: Any, spec: Any) -> tuple[Array, Any]:
     def spread(tokens: Tokens) -> tuple[Any, Any]:
@@ -82,8 +79,7 @@ def _spread(tokens: Tokens, shape: tuple[int, ...], mesh: Any, spec: Any) -> tup
             """An ignored token's value stays, as a divisor must, unless it is not finite. It gets no gradient."""
             if not jnp.issubdtype(x.dtype, jnp.floating):
                 return x
-            ignored = lax.stop_gradient(jnp.where(jnp.isfinite(x), x, 0))
-            return jnp.where(lax.expand_dims(live, range(len(shape), x.ndim)), x, ignored)
+            return where_live(live, x, lax.stop_gradient(jnp.where(jnp.isfinite(x), x, 0)))
 
         return live, jax.tree.map(keep, extras)
 

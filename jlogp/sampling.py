@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jlogp.groups import reduce_groups, take_groups
 from jlogp.logits import Logits
 from jlogp.mesh import Shard
 from jlogp.normalise import normalise
 from jlogp.request import Options, request
 from jlogp.shapes import as_array, check_per_token
-from jlogp.top import best_of, candidates, checked_count, in_groups
+from jlogp.top import best_of, candidates, checked_count
 
 
 class Sample(NamedTuple):
@@ -92,11 +93,10 @@ def _at(index: Array, x: Array) -> Array:
 def _draw_column(z: Array, uniforms: Array) -> Array:
     """`[R, 1]`: draw a group of about `sqrt(V)` columns, then a column. Two random numbers a row, and short sums."""
     width = 1 << int(math.log2(z.shape[1]) / 2)
-    groups = in_groups(z, width)
     peak = jnp.maximum(z.max(axis=1), jnp.finfo(z.dtype).min)[:, None]
-    group = _invert(jnp.exp(groups - peak[:, :, None]).sum(axis=2), uniforms[:, 0])
-    inside = jnp.take_along_axis(groups, group[:, None, None], axis=1)[:, 0]
-    return (group * width + _invert(jax.nn.softmax(inside), uniforms[:, 1]))[:, None]
+    group = _invert(reduce_groups(jnp.exp(z - peak), width, lax.add, 0), uniforms[:, 0])
+    inside, columns = take_groups(z, group[:, None], width)
+    return _at(_invert(jax.nn.softmax(inside), uniforms[:, 1]), columns)[:, None]
 
 
 def _invert(masses: Array, uniform: Array) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jlogp.groups import reduce_groups, take_groups
 from jlogp.logits import Logits
 from jlogp.mesh import Shard
 from jlogp.normalise import normalise
@@ -71,13 +72,6 @@ class _Largest:
         if z.shape[1] < 64 * self.k:
             return lax.top_k(z, self.k)[1]
         width = 1 << int(math.log2(z.shape[1] / self.k) / 2 + 0.5)
-        groups = in_groups(z, width)
-        best = jnp.sort(lax.top_k(groups.max(axis=2), self.k)[1], axis=1)
-        places = lax.top_k(lax.collapse(jnp.take_along_axis(groups, best[:, :, None], axis=1), 1), self.k)[1]
-        return jnp.take_along_axis(best, places // width, axis=1) * width + places % width
-
-
-def in_groups(z: Array, width: int) -> Array:
-    """`[R, V]` as `[R, groups, width]`, filled up with -inf."""
-    z = jnp.pad(z, ((0, 0), (0, -z.shape[1] % width)), constant_values=-jnp.inf)
-    return z.reshape(len(z), z.shape[1] // width, width)
+        best = jnp.sort(lax.top_k(reduce_groups(z, width, lax.max, -jnp.inf), self.k)[1], axis=1)
+        logits, columns = take_groups(z, best, width)
+        return jnp.take_along_axis(columns, lax.top_k(logits, self.k)[1], axis=1)

@@ -195,7 +195,7 @@ def test_nested_transforms(wrt, set_tiles):
 @pytest.mark.parametrize("head", ["kernel", "head_fn"])
 def test_vmap_over_sequences_with_different_masks(head, set_tiles):
     set_tiles()
-    problem = Problem(head, (3, 9))
+    problem = Problem(head, (3, 9), lora=0 if head == "kernel" else None)
     mask = np.arange(9) < np.array([[0], [9], [2]])
 
     def fn(p):

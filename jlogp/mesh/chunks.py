@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jlogp.axes import as_spec, automatic, mesh_of
 from jlogp.logits import LazyLogits, Logits, apply_head_fn, explicit_layout, map_parts
-from jlogp.mesh.shard import Tokens
+from jlogp.mesh.task import Tokens
 from jlogp.shapes import per_token
 
 LOGITS_PER_DEVICE = 2**24

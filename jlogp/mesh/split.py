@@ -15,7 +15,7 @@ from jlogp.layout import VocabLayout
 from jlogp.logits import LazyLogits, Logits, explicit_layout, map_parts, vocabulary_parts
 from jlogp.mesh import gradients, unchecked
 from jlogp.mesh.chunks import map_chunks
-from jlogp.mesh.shard import Task, Tokens, run_on_shard, spread
+from jlogp.mesh.task import Task, Tokens, run_on_shard, spread
 from jlogp.shapes import Shape
 from jlogp.sweep.varying import varying_axes
 

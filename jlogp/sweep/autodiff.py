@@ -14,11 +14,12 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jlogp.sweep import fused, sparse
 from jlogp.sweep.backward import backward, split, with_cotangents
+from jlogp.sweep.batch import Batch, Grads
 from jlogp.sweep.forward import Jacobian, Job, Summary, empty_summary, forward, partials
 from jlogp.sweep.moments import Statistic, scale_rows
 from jlogp.sweep.plan import is_few
+from jlogp.sweep.rows import Cut, rewrite_rows, where_live
 from jlogp.sweep.varying import vary_like
-from jlogp.sweep.walk import Batch, Cut, Grads, rewrite_rows, where_live
 
 
 def sweep(job: Job, batch: Batch) -> Summary:

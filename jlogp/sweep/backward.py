@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jlogp.sweep import moments, picks
+from jlogp.sweep.batch import Batch, Grads
 from jlogp.sweep.forward import Job, Summary
 from jlogp.sweep.plan import Plan, Platform, on_platform, tiles
 from jlogp.sweep.varying import vary_like
-from jlogp.sweep.walk import Batch, Grads, walk
+from jlogp.sweep.walk import walk
 
 
 def backward(job: Job, batch: Batch, zeros: Grads) -> Grads:

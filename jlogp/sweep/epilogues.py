@@ -11,11 +11,11 @@ from jax import Array, lax
 from jlogp.kernels import hopper
 from jlogp.sweep import moments, picks
 from jlogp.sweep.backward import cotangents
+from jlogp.sweep.batch import Batch
 from jlogp.sweep.forward import Job, Summary
 from jlogp.sweep.moments import Moments, Statistic
 from jlogp.sweep.source import FACTOR, VOCAB_AXIS, Source
 from jlogp.sweep.varying import vary_like
-from jlogp.sweep.walk import Batch
 
 TILING = hopper.Tiling()
 

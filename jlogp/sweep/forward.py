@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp.sweep import moments, picks
+from jlogp.sweep.batch import Batch, Grads
 from jlogp.sweep.bfloat16 import move
 from jlogp.sweep.moments import Moments, Statistic
 from jlogp.sweep.plan import CHEAP_COPY, Plan, Platform, on_platform, tiles
 from jlogp.sweep.varying import vary_like
-from jlogp.sweep.walk import Batch, Grads, walk
+from jlogp.sweep.walk import walk
 
 Names = tuple[tuple[str, ...], ...]  # For each source, the arrays that are differentiated.
 

@@ -14,12 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp.sweep.backward import join, pull_back, split, with_cotangents
+from jlogp.sweep.batch import Batch, Grads, zero_sums
 from jlogp.sweep.forward import Job, Summary, absorb, empty_summary
 from jlogp.sweep.forward import forward as plain_forward
 from jlogp.sweep.plan import Plan, on_platform, stashed_tiles
+from jlogp.sweep.rows import map_rows
 from jlogp.sweep.source import VOCAB_AXIS
 from jlogp.sweep.varying import vary_like
-from jlogp.sweep.walk import Batch, Grads, fold_columns, map_rows, put_columns, zero_sums
+from jlogp.sweep.walk import fold_columns, put_columns
 
 
 class Guess(NamedTuple):

@@ -15,11 +15,13 @@ from jax import Array, lax
 from jlogp.kernels.hopper import SPAN
 from jlogp.sweep import epilogues, fused, picks, plan
 from jlogp.sweep.backward import split, walk_back
+from jlogp.sweep.batch import Batch, Grads
 from jlogp.sweep.forward import Jacobian, Job, Partial, Summary, empty_summary
 from jlogp.sweep.moments import scale_rows
+from jlogp.sweep.rows import map_rows
 from jlogp.sweep.source import Arrays
 from jlogp.sweep.varying import vary_like
-from jlogp.sweep.walk import Batch, Grads, fold_columns, map_rows
+from jlogp.sweep.walk import fold_columns
 
 # How far a row's peak may be from the origin of its exponentials. bf16 and f32 both reach about e^88, and the rest
 # is room for the sum over the vocabulary at one end, and for small terms at the other.

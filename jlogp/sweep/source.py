@@ -14,6 +14,7 @@ Arrays = dict[str, Array]
 
 # The axis of each column array that runs over the vocabulary. What a head function captures has none.
 VOCAB_AXIS = {"embedding": 0, "kernel": 1, "up": 1, "bias": 0, "valid": 0}
+CAPTURED = "captured"  # How their names begin.
 # Each matrix, and the row array that it multiplies.
 FACTOR = {"embedding": "hidden", "kernel": "hidden", "up": "low_rank"}
 

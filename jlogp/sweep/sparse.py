@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jlogp.sweep.backward import join, split
+from jlogp.sweep.batch import Batch, Grads, zero_sums
 from jlogp.sweep.bfloat16 import move
 from jlogp.sweep.plan import Plan, gathers, on_platform
+from jlogp.sweep.rows import map_rows
 from jlogp.sweep.source import VOCAB_AXIS, Arrays, Source, zero_padding
 from jlogp.sweep.varying import vary_like
-from jlogp.sweep.walk import Batch, Grads, map_rows, zero_sums
 
 T = TypeVar("T")
 

@@ -212,6 +212,22 @@ def test_only_row_statistics_cross_the_vocabulary_axis(grad):
     assert large == 10 * small <= 6000 * (5 + 16 * grad)
 
 
+@pytest.mark.parametrize("gradients", [1, 2])
+def test_one_f32_copy_of_the_hidden_states_is_kept_and_a_bf16_one_is_gathered(gradients):
+    tokens, width, layout = 2**16, 1024, meshes.Layout({"fsdp": 1, "tp": 8}, P("fsdp"), P(None, "tp"))
+    hidden, kernel = (
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(layout.mesh(False), spec))
+        for shape, spec in [((tokens, width), layout.hidden), ((width, 2**17), layout.kernel)]
+    )
+    total = lambda x, w: jlogp.token_logprobs(
+        jlogp.lazy_logits(x, kernel=w), np.ones(tokens, int), vocab_axis="tp"
+    ).sum()
+    traced = jax.jit(jax.grad(total, range(gradients))).trace(hidden, kernel)
+    assert traced.lower().compile().memory_analysis().temp_size_in_bytes < 1.5 * 4 * tokens * width
+    for platform in ("cuda", "tpu"):
+        assert re.search(r"all_gather.*xbf16>", traced.lower(lowering_platforms=(platform,)).as_text())
+
+
 def test_devices_share_the_work_without_vocab_axis():
     def flops(layout, **options):
         return compiled(layout, False, 32, 512, False, **options).cost_analysis()["flops"]
