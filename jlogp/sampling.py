@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp.groups import reduce_groups, take_groups
 from jlogp.logits import Logits
 from jlogp.mesh import Shard
 from jlogp.normalise import normalise
 from jlogp.request import Options, request
 from jlogp.shapes import as_array, check_per_token
+from jlogp.sweep.groups import reduce_groups, take_groups
 from jlogp.top import best_of, candidates, checked_count
 
 

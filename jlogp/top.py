@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp.groups import reduce_groups, take_groups
 from jlogp.logits import Logits
 from jlogp.mesh import Shard
 from jlogp.normalise import normalise
 from jlogp.request import Options, request
+from jlogp.sweep.groups import reduce_groups, take_groups
 from jlogp.sweep.moments import Moments
 from jlogp.sweep.varying import vary_like
 

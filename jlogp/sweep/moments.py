@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jlogp.sweep.groups import reduce_rows
+
 
 class Moments(NamedTuple):
     """Sums over some columns of `e = exp(z - peak)`. The peak is a constant to autodiff.
@@ -92,15 +94,16 @@ def absorb(
 ) -> tuple[Moments, ...]:
     """Merge one tile of each distribution's logits into the moments."""
     peaks = [
-        jnp.maximum(old.peak, z.max(axis=1).astype(old.peak.dtype)) for old, z in zip(moments, logits, strict=True)
+        jnp.maximum(old.peak, reduce_rows(z, lax.max, -jnp.inf).astype(old.peak.dtype))
+        for old, z in zip(moments, logits, strict=True)
     ]
     # XLA's CPU back end has two exponentials that differ in the last bit, and picks by what else reads the result.
     # The barrier gives `total` an exponential of its own, so its bits never depend on what else is computed.
-    totals = [jnp.exp(x).sum(axis=1) for x in shift(logits, lax.optimization_barrier(peaks))]
+    totals = [reduce_rows(jnp.exp(x), lax.add, 0) for x in shift(logits, lax.optimization_barrier(peaks))]
     shifted = shift(logits, peaks)
     scores = statistic.scores(shifted, peaks, given)
     weighted = [
-        None if score is None else statistic.weigh(x, score).sum(axis=1)
+        None if score is None else reduce_rows(statistic.weigh(x, score), lax.add, 0)
         for x, score in zip(shifted, scores, strict=True)
     ]
     return add(rescale(statistic, moments, peaks), list(map(Moments, peaks, totals, weighted)))
