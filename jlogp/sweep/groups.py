@@ -16,7 +16,7 @@ def reduce_rows(x: Array, op: Op, identity: float) -> Array:
     def whole(x: Array) -> Array:
         return lax.reduce(x, x.dtype.type(identity), op, (1,))
 
-    if x.shape[1] <= 4 * CACHED:
+    if x.shape[1] <= 4 * CACHED or x.size <= 64 * CACHED:
         return whole(x)
     return lax.platform_dependent(x, cpu=lambda x: whole(_windows(x, CACHED, op, identity)), default=whole)
 
