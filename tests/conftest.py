@@ -17,7 +17,7 @@ def set_tiles(monkeypatch):
     """Make small inputs take many tiles: `set_tiles(rows, columns)`, with a CPU's loops or an accelerator's."""
     platforms = {False: plan.CPU._replace(stash=0), True: plan.ACCELERATOR}
 
-    def set_tiles(rows=4, columns=8, columns_outer=True, accelerator=False):
+    def set_tiles(rows=4, columns=8, accelerator=False):
         tiny = platforms[accelerator]._replace(
             rows=(rows, rows),
             tile=rows * columns,
@@ -25,7 +25,6 @@ def set_tiles(monkeypatch):
             wide_block=0,
             gathered=0,
             few_rows=0,
-            columns_outer=columns_outer,
         )
         monkeypatch.setattr(plan, "CPU", tiny)
         monkeypatch.setattr(plan, "ACCELERATOR", tiny)

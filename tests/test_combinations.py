@@ -77,6 +77,6 @@ def test_any_combination(set_tiles, rng):
             problem = dataclasses.replace(
                 problem, vocab_size=dataclasses.replace(problem.vocab_size, num_shards=layout.axes["tp"])
             )
-    set_tiles(rng.choice([2, 4, 64]), rng.choice([3, 8, 64]), rng.random() < 0.5, rng.random() < 0.4)
+    set_tiles(rng.choice([2, 4, 64]), rng.choice([3, 8, 64]), rng.random() < 0.4)
     print(name, problem, layout, explicit, how["wrt"])
     CHECKS[name](problem, **how)

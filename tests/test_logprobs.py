@@ -20,10 +20,10 @@ def test_many_tiles(head, set_tiles):
     check_stats(Problem(head, lora=3, **EVERYTHING))
 
 
-@pytest.mark.parametrize("columns_outer", [False, True])
+@pytest.mark.parametrize("rows", [4, 64])
 @pytest.mark.parametrize("head", ["kernel", "embedding"])
-def test_frozen_head(head, columns_outer, set_tiles):
-    set_tiles(columns_outer=columns_outer)
+def test_frozen_head(head, rows, set_tiles):
+    set_tiles(rows)
     check_stats(Problem(head, lora=0, **EVERYTHING), "logprobs", wrt=["hidden", "temperature", "a"])
 
 

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jlogp.constrained.model import VocabSize, materialize, replicated
+from jlogp.constrained.model import Head, materialize, replicated, vary_by_row
 from jlogp.constrained.trie import TokenTrie
 from jlogp.logits import LazyLogits, Logits
 from jlogp.logprobs import take_logits
-from jlogp.sweep.varying import vary_like
 
 FEW = 16  # children scored at a time from their own columns of the head
 MANY = 2048  # children scored at a time from whole rows of logits
@@ -36,13 +35,13 @@ class Chooser(NamedTuple):
     trie: TokenTrie
     keys: Array  # [B]
     temperature: Array  # [B], of the dtype of the statistics; 0 is greedy
-    vocab_size: VocabSize
+    head: Head
     noise: Array | None = None  # [B, nodes]
 
     @classmethod
-    def make(cls, trie: TokenTrie, key: Array, temperature: Array, vocab_size: VocabSize) -> "Chooser":
+    def make(cls, trie: TokenTrie, key: Array, temperature: Array, head: Head) -> "Chooser":
         batch, nodes = len(temperature), len(trie.nodes.depth)
-        chooser = cls(trie, jax.random.split(key, batch), temperature, vocab_size)
+        chooser = cls(trie, jax.random.split(key, batch), temperature, head)
         every_node = lax.broadcasted_iota(jnp.int32, (batch, nodes), 1)
         return chooser._replace(noise=chooser._noise(every_node)) if nodes <= NOISE_AHEAD else chooser
 
@@ -50,23 +49,23 @@ class Chooser(NamedTuple):
         """A child of `node` and its log-prob among the children, for the `wanted` rows; the rest keep `node`."""
         counts = jnp.where(wanted, self.trie.nodes.num_children[node], 0)
         if isinstance(logits, LazyLogits) and logits.head_fn is not None:  # It has no way to compute a few columns.
-            array, vocab_size = materialize(logits, self.vocab_size)
-            return self._replace(vocab_size=vocab_size).choose(array, node, wanted)
-        few = functools.partial(self._race, logits, self.vocab_size, node, counts, FEW)
+            array, head = materialize(logits, self.head)
+            return self._replace(head=head).choose(array, node, wanted)
+        few = functools.partial(self._race, logits, self.head, node, counts, FEW)
         limit = max(FEW * FEW, int(logits.shape[-1] * WHOLE_HEAD_SHARE))
         if min(len(self.trie.starts), logits.shape[-1]) <= limit:
             leader = few()
         else:
             leader = lax.cond(
                 counts.max(initial=0) > limit,
-                lambda: self._race(*materialize(logits, self.vocab_size), node, counts, MANY),
+                lambda: self._race(*materialize(logits, self.head), node, counts, MANY),
                 few,
             )
         # p = 1 / (1 + odds against), which keeps its relative accuracy when the choice is all but certain.
         logprob = jnp.where(leader.logit == -jnp.inf, -jnp.inf, -jax.nn.softplus(leader.log_odds_against))
         return jnp.where(wanted, leader.child, node), logprob
 
-    def _race(self, logits: Logits, vocab_size: VocabSize, node: Array, counts: Array, size: int) -> _Leader:
+    def _race(self, logits: Logits, head: Head, node: Array, counts: Array, size: int) -> _Leader:
         trie, dtype = self.trie, self.temperature.dtype
         first, depth = trie.nodes.first_child[node][:, None], trie.nodes.depth[node][:, None]
 
@@ -75,12 +74,13 @@ class Chooser(NamedTuple):
             present = offsets < counts[:, None]
             children = jnp.where(present, first + offsets, 0)
             tokens = jnp.where(present, trie.tokens[trie.index(children, depth)], -1)
-            scores = replicated(take_logits(logits, tokens, vocab_size=vocab_size)).astype(dtype)
+            scores = replicated(take_logits(logits, tokens, **head._asdict())).astype(dtype)
             return self._overtake(leader, jnp.where(present, children, -1), scores, self._noise(children))
 
         nothing = jnp.full_like(self.temperature, -jnp.inf)
         start = _Leader(jnp.full_like(node, -1), nothing, nothing, nothing)
-        return lax.fori_loop(0, -(-counts.max(initial=0) // size), enter, vary_like(start, (logits, node, self.keys)))
+        start = vary_by_row(start, (logits, node, self.keys), head)
+        return lax.fori_loop(0, -(-counts.max(initial=0) // size), enter, start)
 
     def _noise(self, children: Array) -> Array:
         """Gumbel noise keyed by row and child, so that a sample does not depend on how the work was divided."""

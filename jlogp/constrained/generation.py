@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,19 +13,20 @@ from jax.typing import ArrayLike
 from jlogp.closures import jit_with_captured_arguments
 from jlogp.constrained.choice import Chooser
 from jlogp.constrained.model import (
+    Head,
     StepFn,
-    VocabSize,
     as_pytree,
     call,
     call_overhead,
     check_inputs,
     count_tokens,
     replicated,
+    vary_by_row,
 )
 from jlogp.constrained.trie import TokenTrie
+from jlogp.layout import VocabLayout
 from jlogp.logits import Logits, result_dtype
 from jlogp.shapes import as_array, check_per_token, check_shape, first_offender
-from jlogp.sweep.varying import vary_like
 
 WORTH_COMPILING = 1.25  # A width gets its own copy of the model if the next one would cost this many times as much.
 
@@ -57,7 +58,8 @@ def generate(
     *,
     temperature: ArrayLike = 1.0,
     width: int | Sequence[int] = 16,
-    vocab_size: VocabSize = None,
+    vocab_size: int | VocabLayout | None = None,
+    vocab_axis: Hashable = None,
 ) -> Generation:
     """Chooses one of the trie's options for each row, token by token, in one jitted loop.
 
@@ -74,13 +76,15 @@ def generate(
             takes the narrowest that holds the rows' runs. A sequence names the widths itself: `trie.run_lengths()`
             fits a template exactly.
         vocab_size: The real size of a padded vocabulary, or its `VocabLayout`.
+        vocab_axis: The mesh axis that splits the vocabulary, as for `token_logprobs`.
 
     Under an outer `jit`, a traced token id outside the vocabulary or a negative temperature gives NaN log-probs.
     """
-    check_inputs(logits, trie, vocab_size)
+    head = Head(vocab_size, vocab_axis)
+    check_inputs(logits, trie, head)
     temperature = _checked_temperature(temperature, batch=logits.shape[0])
     widths = _widths(width, call_overhead(logits.shape[0]))
-    return _generate((widths, vocab_size), key, as_pytree(step_fn), state, logits, trie, temperature)
+    return _generate((widths, head), key, as_pytree(step_fn), state, logits, trie, temperature)
 
 
 def _checked_temperature(temperature: ArrayLike, batch: int) -> Array:
@@ -110,7 +114,7 @@ def _ladder(widest: int, overhead: float) -> list[int]:
 
 @jit_with_captured_arguments
 def _generate(
-    static: tuple[tuple[int, ...], VocabSize],
+    static: tuple[tuple[int, ...], Head],
     key: Array,
     step_fn: StepFn,
     state: Any,
@@ -118,10 +122,10 @@ def _generate(
     trie: TokenTrie,
     temperature: Array,
 ) -> Generation:
-    widths, vocab_size = static
+    widths, head = static
     batch, dtype = logits.shape[0], result_dtype(logits)
     temperature = jnp.broadcast_to(replicated(jnp.asarray(temperature, dtype)), (batch,))
-    chooser = Chooser.make(trie, key, temperature, vocab_size)
+    chooser = Chooser.make(trie, key, temperature, head)
 
     def unread(progress: _Progress) -> Array:
         """Tokens before each row's next choice; 0 if it has none ahead, for a forced ending needs no model."""
@@ -131,7 +135,7 @@ def _generate(
     def advance(width: int, progress: _Progress) -> _Progress:
         counts = jnp.minimum(unread(progress), width)
         tokens, valid = trie.spell(progress.node, progress.read, counts, width)
-        next_logits, state = call(step_fn, progress.state, tokens, valid, logits, vocab_size)
+        next_logits, state = call(step_fn, progress.state, tokens, valid, logits, head)
         check_shape("step_fn's first result", next_logits, (batch, None), "[B, V], after each row's last valid token")
         progress = progress._replace(state=state, read=progress.read + counts, model_calls=progress.model_calls + 1)
         return _choose(chooser, next_logits, progress)
@@ -150,12 +154,12 @@ def _generate(
 
     root = jnp.zeros(batch, jnp.int32)
     start = (root, root, jnp.zeros((batch, trie.max_length), dtype), jnp.int32(0))
-    progress = _choose(chooser, logits, _Progress(state, *vary_like(start, (key, state, logits, temperature))))
+    progress = _choose(chooser, logits, _Progress(state, *vary_by_row(start, (key, state, logits, temperature), head)))
     progress = lax.while_loop(lambda progress: unread(progress).any(), advance_at_each_width, progress)
 
     lengths = trie.nodes.depth[progress.node] - 1
     tokens, _ = trie.spell(progress.node, root, lengths, trie.max_length)
-    sound = (trie.largest_token < count_tokens(logits, vocab_size)) & (temperature >= 0) & jnp.isfinite(temperature)
+    sound = (trie.largest_token < count_tokens(logits, head)) & (temperature >= 0) & jnp.isfinite(temperature)
     logprobs = jnp.where(sound[:, None], progress.logprobs, jnp.nan)
     return Generation(tokens, lengths, trie.nodes.option[progress.node], logprobs, progress.model_calls)
 

@@ -1,29 +1,38 @@
 """The caller's side of constrained decoding: its step function, its logits and its vocabulary."""
 
+import dataclasses
 import inspect
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jlogp.axes import as_spec, mesh_of
+from jlogp.axes import as_axes, as_spec, mesh_of
 from jlogp.constrained.trie import TokenTrie
 from jlogp.layout import VocabLayout
 from jlogp.logits import LazyLogits, Logits, explicit_layout
 from jlogp.request import request
 from jlogp.shapes import check_shape, first_offender
+from jlogp.sweep.varying import vary, varying_axes
 
 StepFn = Callable[[Any, Array, Array], tuple[Logits, Any]]
-VocabSize = int | VocabLayout | None
+T = TypeVar("T")
 CPU_CALL_TOKENS, ACCELERATOR_CALL_TOKENS = 20, 256  # tokens that take as long as reading the weights once does
 _KINDS_OF_LOGITS = (Array, np.ndarray, LazyLogits)
 
 
-def count_tokens(logits: Logits, vocab_size: VocabSize) -> int:
-    return request({"vocab_size": vocab_size}, logits=logits).token_count
+class Head(NamedTuple):
+    """The options of the functions of logits that describe the vocabulary."""
+
+    vocab_size: int | VocabLayout | None
+    vocab_axis: Hashable
+
+
+def count_tokens(logits: Logits, head: Head) -> int:
+    return request({"vocab_size": head.vocab_size, "vocab_axis": head.vocab_axis}, logits=logits).token_count
 
 
 def call_overhead(batch: int) -> float:
@@ -31,10 +40,10 @@ def call_overhead(batch: int) -> float:
     return (CPU_CALL_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_CALL_TOKENS) / max(1, batch)
 
 
-def check_inputs(logits: Logits, trie: TokenTrie, vocab_size: VocabSize) -> None:
+def check_inputs(logits: Logits, trie: TokenTrie, head: Head) -> None:
     if not isinstance(trie, TokenTrie):
         raise TypeError(f"trie is a {type(trie).__name__}: make one with TokenTrie.from_strings or from_sequences")
-    size = count_tokens(logits, vocab_size)
+    size = count_tokens(logits, head)
     check_shape("logits", logits, (None, None), "[B, V], after the prompt's last token")
     if (token := first_offender(lambda token: token >= size, trie.largest_token)) is not None:
         raise ValueError(
@@ -56,9 +65,7 @@ def as_pytree(step_fn: StepFn) -> StepFn:
     return Partial(step_fn)
 
 
-def call(
-    step_fn: StepFn, state: Any, tokens: Array, valid: Array, like: Logits, vocab_size: VocabSize
-) -> tuple[Logits, Any]:
+def call(step_fn: StepFn, state: Any, tokens: Array, valid: Array, like: Logits, head: Head) -> tuple[Logits, Any]:
     """`step_fn` on a block. `like` are the prompt's logits: the block's rows are sharded as theirs are."""
     rows = as_spec(*explicit_layout(like)[0])
     copy = jax.tree.map(lambda leaf: leaf, state)  # It may update a dict or an NNX module in place.
@@ -67,7 +74,7 @@ def call(
         found = [type(part).__name__ for part in result] if isinstance(result, tuple | list) else "no tuple"
         raise TypeError(f"step_fn must return (logits, state), but returns {found}")
     logits, after = result
-    if (size := count_tokens(logits, vocab_size)) != (expected := count_tokens(like, vocab_size)):
+    if (size := count_tokens(logits, head)) != (expected := count_tokens(like, head)):
         raise ValueError(f"step_fn's first result has logits for {size} tokens, but the prompt's are for {expected}")
     given, changed = cast(list[object], [jax.tree.structure(state), jax.tree.structure(after)])
     if changed != given:
@@ -85,6 +92,14 @@ def _reshard(x: Array, like: Any, spec: jax.P) -> Array:
     return jax.reshard(x, jax.NamedSharding(mesh, spec)) if mesh.explicit_axes else x
 
 
-def materialize(logits: Logits, vocab_size: VocabSize) -> tuple[Array, VocabSize]:
-    """The logits as an array, and the `vocab_size` that goes with that."""
-    return (logits.materialize(vocab_size), None) if isinstance(logits, LazyLogits) else (logits, vocab_size)
+def materialize(logits: Logits, head: Head) -> tuple[Array, Head]:
+    """Every column of the logits, as an array, and the options that go with that."""
+    if not isinstance(logits, LazyLogits):
+        return logits, head
+    size = logits.vocab_size if head.vocab_size is None else head.vocab_size
+    return dataclasses.replace(logits, vocab_size=None).materialize(), head._replace(vocab_size=size)
+
+
+def vary_by_row(carry: T, like: Any, head: Head) -> T:
+    """Inside `shard_map`, type a loop's carry as varying like `like`, except that the vocabulary's shards agree."""
+    return vary(carry, varying_axes(like) - set(as_axes(head.vocab_axis)))

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,21 +12,22 @@ from jax import Array, lax
 
 from jlogp.closures import jit_with_captured_arguments
 from jlogp.constrained.model import (
+    Head,
     StepFn,
-    VocabSize,
     as_pytree,
     call,
     call_overhead,
     check_inputs,
     materialize,
     replicated,
+    vary_by_row,
 )
 from jlogp.constrained.schedule import Schedule, cheapest, plan
 from jlogp.constrained.trie import TokenTrie, padded
+from jlogp.layout import VocabLayout
 from jlogp.logits import Logits
 from jlogp.logprobs import gather_logprobs
 from jlogp.shapes import check_shape
-from jlogp.sweep.varying import vary_like
 
 MOST_ROWS = 32  # lanes times batch, unless told otherwise; each row holds a copy of its state
 MOST_WIDTH = 16
@@ -47,24 +48,27 @@ def score_options(
     trie: TokenTrie,
     *,
     lanes: int | None = None,
-    vocab_size: VocabSize = None,
+    vocab_size: int | VocabLayout | None = None,
+    vocab_axis: Hashable = None,
 ) -> Array:
     """`[B, options]`: the log-prob, over the whole vocabulary, that the model writes each option and then ends.
 
-    `step_fn`, `state`, `logits` and `vocab_size` are as for `generate`. Every token needs its logits, so such a
-    `step_fn` reads one token a call. One that returns the logits `[B, W, V]` after every token reads whole runs.
+    `step_fn`, `state`, `logits`, `vocab_size` and `vocab_axis` are as for `generate`. Every token needs its logits,
+    so such a `step_fn` reads one token a call. One that returns the logits `[B, W, V]` after every token reads whole
+    runs.
 
     It runs under `jax.vmap` over `lanes` branches of the trie, each with its own copy of the state. The walk is planned
     on the host, so a jitted caller must close over `trie` rather than take it as an argument.
     """
-    check_inputs(logits, trie, vocab_size)
+    head = Head(vocab_size, vocab_axis)
+    check_inputs(logits, trie, head)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trie)):
         raise TypeError("score_options plans its walk from the trie's values: close over the trie, do not trace it")
     if lanes is not None and operator.index(lanes) < 1:
         raise ValueError(f"lanes must be at least 1, but is {lanes}")
 
     step_fn, batch = as_pytree(step_fn), max(1, logits.shape[0])
-    takes_blocks = _probe.eval_shape(step_fn, state, logits, vocab_size).ndim == 3
+    takes_blocks = _probe.eval_shape(step_fn, state, logits, head).ndim == 3
     lanes, width = cheapest(
         trie,
         lanes=[lanes] if lanes else [2**power for power in range(max(1, (MOST_ROWS // batch).bit_length()))],
@@ -74,13 +78,13 @@ def score_options(
     schedule, slots = plan(trie, lanes, width)
     depth, counts = np.asarray(trie.nodes.depth), np.asarray(trie.nodes.num_children)
     widest = (padded(int(counts.max(where=where, initial=1)), least=4) for where in (depth == 0, depth > 0))
-    scores = _score((_Sizes(width, padded(slots), *widest), vocab_size), step_fn, state, logits, trie, schedule)
+    scores = _score((_Sizes(width, padded(slots), *widest), head), step_fn, state, logits, trie, schedule)
     return scores[:, : int(trie.num_options)]
 
 
 @jit_with_captured_arguments
 def _score(
-    static: tuple[_Sizes, VocabSize],
+    static: tuple[_Sizes, Head],
     step_fn: StepFn,
     state: Any,
     logits: Logits,
@@ -88,9 +92,9 @@ def _score(
     schedule: Schedule,
 ) -> Array:
     """`totals[i]` is the log-prob `[B]` of a path up to and including `trie.tokens[i]`."""
-    sizes, vocab_size = static
+    sizes, head = static
     batch, lanes = logits.shape[0], schedule.node.shape[1]
-    step = functools.partial(call, step_fn, like=logits, vocab_size=vocab_size)
+    step = functools.partial(call, step_fn, like=logits, head=head)
     changing, step_changing = _without_constants(step, state, _block(batch, sizes.width))
 
     def read(state: list[Array], node: Array, start: Array, stop: Array) -> tuple[list[Array], Array, Array]:
@@ -101,7 +105,7 @@ def _score(
         check_shape("step_fn's first result", next_logits, expected, "the logits after the last token or after each")
         depths = start + 1 + jnp.arange(sizes.width, dtype=jnp.int32)
         places = _next_places(trie, node, depths, valid[0], sizes.children)
-        logprobs = _logprobs_at(next_logits, trie, places, vocab_size)
+        logprobs = _logprobs_at(next_logits, trie, places, head)
         along_the_run = jnp.pad(jnp.cumsum(logprobs[:-1, :1], axis=0), [(1, 0), (0, 0), (0, 0)])
         return state, places, along_the_run + logprobs
 
@@ -114,11 +118,11 @@ def _score(
         return states, _copy(states, jnp.arange(lanes), slots, save), totals
 
     places = _next_places(trie, jnp.int32(0), jnp.zeros(1, jnp.int32), jnp.ones(1, bool), sizes.root_children)
-    logprobs = _logprobs_at(logits, trie, places, vocab_size)
+    logprobs = _logprobs_at(logits, trie, places, head)
     totals = jnp.zeros((len(trie.tokens), batch), logprobs.dtype).at[places].set(logprobs, mode="drop")
     states, slots = ([jnp.broadcast_to(x, (n, *jnp.shape(x))) for x in changing] for n in (lanes, sizes.slots))
     steps = (schedule.node >= 0).any(axis=1).sum()
-    _, _, totals = lax.fori_loop(0, steps, run, (states, slots, vary_like(totals, state)))
+    _, _, totals = lax.fori_loop(0, steps, run, (states, slots, vary_by_row(totals, state, head)))
     return totals[trie.index(trie.leaves, trie.nodes.depth[trie.leaves] - 1)].T
 
 
@@ -131,13 +135,13 @@ def _next_places(trie: TokenTrie, node: Array, depths: Array, valid: Array, size
     return jnp.where(present, trie.index(nodes, depths[:, None]), len(trie.tokens))
 
 
-def _logprobs_at(logits: Logits, trie: TokenTrie, places: Array, vocab_size: VocabSize) -> Array:
+def _logprobs_at(logits: Logits, trie: TokenTrie, places: Array, head: Head) -> Array:
     """`[W, K, B]`: the log-probs of the tokens at `places [W, K]`, under `[B, W, V]` logits, or `[B, V]` if W is 1."""
     batch, size = logits.shape[0], places.shape[1]
     ids = jnp.tile(trie.tokens.at[places].get(mode="fill", fill_value=-1), (batch, 1)).reshape(*logits.shape[:-1], size)
     if size > MOST_GATHERED:
-        logits, vocab_size = materialize(logits, vocab_size)
-    logprobs = replicated(gather_logprobs(logits, ids, vocab_size=vocab_size))
+        logits, head = materialize(logits, head)
+    logprobs = replicated(gather_logprobs(logits, ids, **head._asdict()))
     return jnp.moveaxis(logprobs.reshape(batch, *places.shape), 0, -1)
 
 
@@ -154,9 +158,9 @@ def _copy(source: list[Array], rows: Array, target: list[Array], target_rows: Ar
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _probe(step_fn: StepFn, state: Any, logits: Logits, vocab_size: VocabSize) -> Logits:
+def _probe(step_fn: StepFn, state: Any, logits: Logits, head: Head) -> Logits:
     """A call that is only traced, to see what it returns."""
-    return call(step_fn, state, *_block(logits.shape[0], 1), logits, vocab_size)[0]
+    return call(step_fn, state, *_block(logits.shape[0], 1), logits, head)[0]
 
 
 def _block(batch: int, width: int) -> tuple[Array, Array]:

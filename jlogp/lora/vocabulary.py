@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jlogp.axes import Axes, as_axes, automatic, explicit_axes, mesh_of
 from jlogp.layout import VocabLayout, token_count
 from jlogp.lora.sharding import sharded_like
-from jlogp.mesh.unchecked import replicated_result
+from jlogp.mesh.unchecked import no_grad_inside
 from jlogp.shapes import first_offender
 
 
@@ -93,4 +93,5 @@ def _take_from_shards(axes: Axes, shard: Array, index: Array, adapter_ids: Array
     rows = _take(shard, index - lax.axis_index(axes) * shard.shape[-2], adapter_ids)
     # XLA's CPU compiler aborts on a bf16 psum where only some axes are manual.
     total = lax.psum(rows.astype(jnp.promote_types(rows.dtype, jnp.float32)), axes)
-    return replicated_result(total, axes).astype(shard.dtype)
+    cause = "nothing shows whether a device has all of an embedding's gradient, or its own part"
+    return no_grad_inside(total, axes, cause).astype(shard.dtype)

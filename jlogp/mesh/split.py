@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -46,7 +47,8 @@ def run(task: Task, logits: tuple[Logits, ...], tokens: Tokens, shared: Any = No
     split = functools.partial(_shard_map, task, manual, free, vocab, token_axes)
     if not math.prod(logits[0].shape[:-1]):
         split = functools.partial(_unsplit, task, manual)
-    return automatic(split, mesh, as_spec(*token_axes), logits, tokens, shared)
+    whole = functools.partial(automatic, split, mesh, as_spec(*token_axes))
+    return (_nestable(whole, mesh) if mesh.explicit_axes else whole)(logits, tokens, shared)
 
 
 def manual_axes(logits: tuple[Logits, ...], axes: Axes) -> Axes:
@@ -114,17 +116,19 @@ def _shard_map(
         return jnp.pad(x, widths) if any(after for _, after in widths) else x
 
     specs = tuple(map_parts(lambda *part: as_spec(*dimensions(*part)), part) for part in logits)
-    local = functools.partial(run_on_shard, task, manual or vocab)
-    checked = not unchecked.is_unchecked(mesh.manual_axes)
     results = jax.shard_map(
-        # JAX cannot lower the residuals of a checked shard_map inside another, so there we leave none.
-        jax.checkpoint(local) if checked and mesh.manual_axes else local,
+        _nestable(functools.partial(run_on_shard, task, manual or vocab), mesh),
         in_specs=(specs, as_spec(*token_axes), P()),
         out_specs=as_spec(*token_axes),
         axis_names=set(free),
-        check_vma=checked,
+        check_vma=not unchecked.is_unchecked(mesh.manual_axes),
     )(tuple(map_parts(pad, part) for part in logits), jax.tree.map(lambda x: pad(x, True, None), tokens), shared)
     return jax.tree.map(lambda x: x[tuple(map(slice, shape))], results)
+
+
+def _nestable(fn: Callable[..., Any], mesh: AbstractMesh) -> Callable[..., Any]:
+    """JAX cannot lower the residuals of a checked `shard_map` inside another, so there we leave none."""
+    return jax.checkpoint(fn) if mesh.manual_axes and not unchecked.is_unchecked(mesh.manual_axes) else fn
 
 
 def _share_tokens(mesh: AbstractMesh, shape: Shape, token_axes: list[Axes], spare: list) -> list[Axes]:

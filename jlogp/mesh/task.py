@@ -105,7 +105,7 @@ def _prepare(source: Source, rows: dict, columns: dict, varying: frozenset, axes
 
     def target(name: str, x: Array) -> Array:
         if name.startswith(CAPTURED):  # The head function sums these itself.
-            return unchecked.captured_input(x, axes)
+            return unchecked.no_grad_inside(x, axes, "nothing shows which of the arrays that head_fn uses are shards")
         x = vary(x, varying) if name == "logits" else gradients.summed(x, source.dtype, varying)
         return unchecked.replicated_input(x, axes) if name != "logits" and name in source.rows else x
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Var
 
 from jlogp.axes import Axes
+from jlogp.mesh.collectives import follows_collective
 from jlogp.sweep.varying import varying_axes
 
 
@@ -45,17 +45,18 @@ def replicated_result(x: Array, axes: Axes) -> Array:
 
 def replicated_input(x: Array, axes: Axes) -> Array:
     def fix(ct: Array, steps: list[Step]) -> Array:
-        if any(_follows_collective(step, axes) for step in steps):
+        if any(follows_collective(*step, axes) for step in steps):
             raise _refusal(axes, "an input comes from a collective over that axis, which would sum its gradient again")
         return lax.psum(ct, axes)
 
     return _if_grad_is_inside(fix, x, axes)
 
 
-def captured_input(x: Array, axes: Axes) -> Array:
+def no_grad_inside(x: Array, axes: Axes, cause: str) -> Array:
+    """For an array whose gradient we cannot put right."""
+
     def refuse(ct: Array, steps: list[Step]) -> Array:
-        cause = "jlogp cannot tell which of the arrays that head_fn closes over are split"
-        raise _refusal(axes, cause, "Pass kernel= or embedding=, or use")
+        raise _refusal(axes, cause)
 
     return _if_grad_is_inside(refuse, x, axes)
 
@@ -91,16 +92,6 @@ def _backward_pass(axes: Axes) -> tuple[list[Step], bool]:
                 return steps, True
             steps.append(step)
     return steps, False
-
-
-def _follows_collective(step: Step, axes: Axes) -> bool:
-    needed = {var for var in step.eqn.invars if isinstance(var, Var)}
-    for eqn in reversed(step.jaxpr.eqns):
-        if needed.intersection(eqn.outvars):
-            if any(getattr(effect, "name", None) in axes for effect in eqn.effects):
-                return True
-            needed |= {var for var in eqn.invars if isinstance(var, Var)}
-    return False
 
 
 def _refusal(axes: Axes, cause: str, fix: str = "Use") -> ValueError:

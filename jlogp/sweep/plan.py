@@ -14,7 +14,6 @@ T = TypeVar("T")
 class Plan(NamedTuple):
     rows: int
     columns: int
-    columns_outer: bool = False
     lengths: int = 0  # If not 0, the loop over blocks is compiled at this many fixed lengths, and one is chosen.
     stack: int = 1  # How many blocks such a loop may join into one tile.
     one_read: bool = False  # Whether tiles are too large for a cache, so that to read one twice takes twice as long.
@@ -30,7 +29,6 @@ class Platform(NamedTuple):
     wide_block: int  # A block of whole rows that come from a matmul.
     gathered: int  # Elements of the head gathered for one block of rows.
     stash: int | None  # A block of whole rows, kept from the forward pass for its gradient; None if that does not pay.
-    columns_outer: bool
     lengths: int = 0
     stack: int = 1
     one_read: bool = False
@@ -40,27 +38,35 @@ class Platform(NamedTuple):
 
 # A tile and its window stay in cache, and the window is copied once for all rows.
 CPU = Platform(
-    (128, 512),
-    2**19,
-    2**22,
-    5 * 2**18,
-    10 * 2**20,
-    2**20,
-    7 * 2**24,
-    columns_outer=True,
+    rows=(128, 512),
+    tile=2**19,
+    window=2**22,
+    array_block=5 * 2**18,
+    wide_block=10 * 2**20,
+    gathered=2**20,
+    stash=7 * 2**24,
     grad_window=2**20,
     few_rows=256,
 )
 # Few large matmuls. A loop of run-time length costs a GPU a round trip to the host a step, hence the fixed lengths.
 # A stash would be a few hundred rows, and to add their gradient to an f32 head takes longer than a fourth matmul.
 ACCELERATOR = Platform(
-    (512, 2048), 2**25, 2**25, 2**26, 2**26, 2**25, None, columns_outer=True, lengths=4, stack=4, one_read=True
+    rows=(512, 2048),
+    tile=2**25,
+    window=2**25,
+    array_block=2**26,
+    wide_block=2**26,
+    gathered=2**25,
+    stash=None,
+    lengths=4,
+    stack=4,
+    one_read=True,
 )
 # With the Hopper kernel, whose tiles in device memory are bf16. A whole block of rows takes 512 MiB at most.
 HOPPER = ACCELERATOR._replace(tile=2**26, wide_block=2**28)
 
 LANES = 128
-CHEAP_COPY = 2**22  # Elements.
+CHEAP_COPY = 2**22  # An array of at most this many elements is not worth updating in place.
 
 
 def on_platform(run: Callable[[P], T], choose: Callable[[Platform], P]) -> T:
@@ -97,10 +103,10 @@ def tiles(
     columns = min(platform.tile // (rows * stack), window // _width(sources))
     lengths = platform.lengths if rows < tokens or head_grad else 0
     if columns >= size:
-        return Plan(rows, size, False, lengths, stack)
+        return Plan(rows, size, lengths, stack)
     # Windows of equal width leave the least overlap.
     columns = min(_even(size, max(columns // LANES * LANES, LANES), LANES), size)
-    return Plan(rows, columns, platform.columns_outer and rows < tokens, lengths, stack)
+    return Plan(rows, columns, lengths, stack)
 
 
 def _is_one_tile(platform: Platform, sources: Sequence[Source], tokens: int, *, head_grad: bool) -> bool:

@@ -39,7 +39,7 @@ def walk(
     `start(n)` is the first state of `n` rows. Returns each row's last state, typed as `blank`, and the column
     gradients summed over rows, typed as `column_grads`.
     """
-    if plan.lengths or (plan.columns < batch.size and (plan.columns_outer or jax.tree.leaves(column_grads))):
+    if plan.lengths or (plan.columns < batch.size and (plan.rows < len(batch.live) or jax.tree.leaves(column_grads))):
         return _columns_then_rows(step, batch, plan, start, blank, column_grads)
 
     def row_block(block: Batch, sums: Grads) -> tuple[State, Grads]:

@@ -265,7 +265,7 @@ def test_other_kinds_of_head(head):
     assert_consistent(generate(KEY, step, *toy.start(4)[1:], trie_of(OPTIONS), width=[4]), toy, OPTIONS)
 
 
-@pytest.mark.parametrize("mode", ["Auto", "Explicit", "Manual"])
+@pytest.mark.parametrize("mode", ["Auto", "Explicit", "Manual", "Shards", "Unchecked shards"])
 def test_on_a_mesh(mode):
     toy, trie = Toy.make(lazy=True), trie_of(OPTIONS)
     kind = jax.sharding.AxisType.Auto if mode == "Auto" else jax.sharding.AxisType.Explicit
@@ -280,12 +280,13 @@ def test_on_a_mesh(mode):
 
     def run(head, state):
         model = jax.tree_util.Partial(step, head), state, logits(head, state)
-        return generate(KEY, *model, trie, width=1)[:4], score_options(*model, trie, lanes=2)
+        return generate(KEY, *model, trie, width=1, **axis)[:4], score_options(*model, trie, lanes=2, **axis)
 
     rows, columns = jax.P("data"), jax.P(None if mode == "Manual" else "vocab")
+    axis = {} if mode in ("Manual", "Explicit") else {"vocab_axis": "vocab"}
     with jax.set_mesh(mesh):
-        if mode == "Manual":
-            run = jax.shard_map(run, in_specs=(columns, rows), out_specs=rows)
+        if mode not in ("Auto", "Explicit"):
+            run = jax.shard_map(run, in_specs=(columns, rows), out_specs=rows, check_vma=mode != "Unchecked shards")
         result, scores = jax.jit(run)(jax.device_put(toy.head, columns), jax.device_put(np.arange(4), rows))
     assert_consistent(result, toy, OPTIONS)
     np.testing.assert_allclose(np.asarray(scores)[3], [toy.exact_score(3, option) for option in OPTIONS], rtol=1e-5)

@@ -20,8 +20,8 @@ SPECS = {
 }
 
 
-def mesh(dp=2, tp=4):
-    return jax.make_mesh((dp, tp), ("dp", "tp"), axis_types=(AxisType.Auto,) * 2)
+def mesh(dp=2, tp=4, kind="Auto"):
+    return jax.make_mesh((dp, tp), ("dp", "tp"), axis_types=(getattr(AxisType, kind),) * 2)
 
 
 def problem_with(head):
@@ -79,22 +79,22 @@ def test_grad_inside_shard_map(head, wrap, check_vma):
     assert_matches(jax.jit(run)(params), wanted(problem), params)
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(("check_vma", "kind"), [(True, "Auto"), (False, "Auto"), (True, "Explicit")])
 @pytest.mark.parametrize("inside", [True, False])
-def test_shard_map_over_the_vocabulary_axis_alone(inside, check_vma):
-    """The other axis is still Auto, so jlogp splits the tokens over it."""
+def test_shard_map_over_the_vocabulary_axis_alone(inside, check_vma, kind):
+    """The other axis is still free, so jlogp splits the tokens over it."""
     problem = Problem("kernel", (2, 9), 8, 40)
     specs, stats = {"hidden": P(), "matrix": P(None, "tp")}, lambda p: local_stats(problem, p, problem.labels, None)
     over_tp = lambda fn, out: jax.shard_map(
         fn, in_specs=(specs,), out_specs=out, axis_names={"tp"}, check_vma=check_vma
     )
-    with jax.set_mesh(mesh()):
+    with jax.set_mesh(mesh(kind=kind)):
         run = (
             over_tp(lambda p: value_and_grads(stats, p), (P(), specs))
             if inside
             else lambda p: value_and_grads(over_tp(stats, P()), p)
         )
-        actual = jax.jit(run)(problem.params())
+        actual = jax.jit(run)(jax.device_put(problem.params(), specs))
     assert_matches(actual, wanted(problem), problem.params())
 
 
@@ -131,6 +131,35 @@ def lazy_total(hidden, kernel):
 
 
 HIDDEN, KERNEL = np.random.default_rng(0).normal(size=(2, 4, 4)).astype(np.float32)
+
+
+@jax.custom_vjp
+def summed_backward(x):
+    return x
+
+
+summed_backward.defvjp(lambda x: (x, None), lambda _, ct: (jax.lax.psum(ct, "tp"),))
+
+
+@jax.custom_vjp
+def scaled(x, factor):
+    return x * factor
+
+
+scaled.defvjp(lambda x, factor: (x * factor, factor), lambda factor, ct: (ct * factor, None))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [summed_backward, jax.checkpoint(summed_backward), lambda x: x + jax.lax.ppermute(x, "tp", [(0, 1), (1, 0)])],
+    ids=["megatron", "remat", "ppermute"],
+)
+def test_hidden_collectives_are_refused(layer):
+    step = jax.pmap(jax.grad(lambda x, kernel: lazy_total(layer(x), kernel)), "tp", in_axes=(None, 0))
+    with pytest.raises(ValueError, match=r"'tp'.*collective.*check_vma=True"):
+        step(HIDDEN, KERNEL.reshape(2, 4, 2))
+
+
 COLLECTIVES = {
     "all_gather": lambda x: jax.lax.all_gather(x, "tp", tiled=True),
     "jitted psum": jax.jit(lambda x: jax.lax.psum(jnp.tile(x, (2, 1)), "tp")),
@@ -164,7 +193,7 @@ def test_hidden_states_from_a_collective_give_the_right_gradient_or_raise(collec
 def test_collectives_over_other_axes_and_of_constants_are_allowed():
     def total(x, kernel):
         gathered = jax.lax.all_gather(x, "dp", tiled=True)
-        return lazy_total(gathered * jax.lax.psum(jax.lax.axis_index("tp"), "tp"), kernel) / 2
+        return lazy_total(jax.jit(scaled)(gathered, jax.lax.psum(jax.lax.axis_index("tp"), "tp")), kernel) / 2
 
     specs = P("dp"), P(None, "tp")
     step = jax.shard_map(jax.grad(total), mesh=mesh(2, 2), in_specs=specs, out_specs=P("dp"), check_vma=False)
