@@ -16,7 +16,8 @@ def reduce_rows(x: Array, op: Op, identity: float) -> Array:
     def whole(x: Array) -> Array:
         return lax.reduce(x, x.dtype.type(identity), op, (1,))
 
-    if x.shape[1] <= 4 * CACHED or x.size <= 64 * CACHED:
+    # With fewer groups, the second step costs more than is saved. With more, XLA fuses the two, and is slower still.
+    if x.shape[1] <= 4 * CACHED or not 64 < x.size // CACHED <= 2048:
         return whole(x)
     return lax.platform_dependent(x, cpu=lambda x: whole(_windows(x, CACHED, op, identity)), default=whole)
 
