@@ -16,7 +16,7 @@ import jlogp
 from jlogp import request
 from jlogp.sweep.bfloat16 import round_to
 from jlogp.sweep.source import Source
-from tests.oracle import Problem, assert_matches, expected, plain_stats, value_and_grads
+from tests.oracle import Problem, assert_matches, check_stats, expected, plain_stats, value_and_grads
 
 
 def logprobs(problem, params, **options):
@@ -161,6 +161,21 @@ def test_scratch_memory_of_array_logits():
     grad = jax.jit(jax.grad(lambda z, y: sum(jlogp.token_stats(z, y, temperature=0.7)).sum()))
     compiled = grad.lower(jax.ShapeDtypeStruct((81_920, 256_000), "bfloat16"), np.zeros(81_920, "int32")).compile()
     assert compiled.memory_analysis().temp_size_in_bytes <= 2**26
+
+
+def test_bf16_is_never_widened_whole():
+    def scratch(fn, *shapes):
+        arguments = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
+        return jax.jit(fn).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+    one_token = lambda x, table: jlogp.token_logprobs(jlogp.lazy_logits(x, embedding=table), 0)
+    assert scratch(one_token, (1024,), (2**16, 1024)) < 2**22
+    gather = jax.grad(lambda z: jlogp.gather_logprobs(z, np.ones((1024, 4), int)).sum())
+    assert scratch(gather, (1024, 2**16)) < 3 * 2**26
+
+
+def test_one_token_of_a_large_bf16_head():
+    check_stats(Problem("embedding", (), 128, 1100, "bfloat16"))
 
 
 def test_lazy_logits_of_over_2_to_the_31_elements():

@@ -8,16 +8,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def move(op: Callable[..., Array], index: Any, *arrays: Array) -> Array:
-    """`op(index, *arrays)`, for an op that only slices, gathers or updates.
+def movable(x: Array) -> Array:
+    """`x`, or its bits. Before jax 0.11.2, to slice, gather or update bf16 widens the whole array to f32."""
+    return x.view(jnp.uint16) if _is_widened(x) else x
 
-    Before jax 0.11.2, such an op on bf16 widens the whole array to f32. Moved as integers, and tied to the index so
-    that the cast stays inside the loop, nothing is copied.
-    """
-    if arrays[0].dtype != jnp.bfloat16 or jax.__version_info__ >= (0, 11, 2):
+
+def move(op: Callable[..., Array], index: Any, *arrays: Array) -> Array:
+    """`op(index, *arrays)` on `movable` arrays, tied to the index so that the cast stays inside a loop."""
+    if not _is_widened(arrays[0]):
         return op(index, *arrays)
     index, arrays = lax.optimization_barrier((index, arrays))
-    return op(index, *(x.view(jnp.uint16) for x in arrays)).view(jnp.bfloat16)
+    return op(index, *map(movable, arrays)).view(jnp.bfloat16)
+
+
+def _is_widened(x: Array) -> bool:
+    return x.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11, 2)
 
 
 def round_to(x: Array, dtype: jnp.dtype) -> Array:

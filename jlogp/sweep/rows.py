@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp.sweep.batch import Batch, gather_rows
-from jlogp.sweep.bfloat16 import round_to
+from jlogp.sweep.bfloat16 import movable, round_to
 from jlogp.sweep.plan import in_place_pieces
 from jlogp.sweep.varying import vary, vary_like, varying_axes
 
@@ -93,13 +93,15 @@ def map_rows(
         index = blocks.rows[i]
         results, carry = fn(batch.take_rows(index), state[1])
 
-        def put(out: Array, x: Array) -> Array:
+        def put(out: Array, x: Array, like: Array) -> Array:
             update = out.at[index].add if add else out.at[index].set
-            return update(x.astype(out.dtype), mode="drop", wrap_negative_indices=False)
+            return update(stored(round_to(x, like.dtype)), mode="drop", wrap_negative_indices=False)
 
-        return jax.tree.map(put, state[0], results), carry
+        return jax.tree.map(put, state[0], results, blank), carry
 
-    return loop(blocks.filled, body, (vary_like(blank, batch), carry))
+    stored = (lambda x: x) if add else movable
+    results, carry = loop(blocks.filled, body, (vary_like(jax.tree.map(stored, blank), batch), carry))
+    return jax.tree.map(lambda x, like: x.view(like.dtype), results, blank), carry
 
 
 def rewrite_rows(fn: Callable[[Array, Cut], Array], x: Array, count: int) -> Array:

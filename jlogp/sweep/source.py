@@ -15,6 +15,7 @@ Arrays = dict[str, Array]
 # The axis of each column array that runs over the vocabulary. What a head function captures has none.
 VOCAB_AXIS = {"embedding": 0, "kernel": 1, "up": 1, "bias": 0, "valid": 0}
 CAPTURED = "captured"  # How their names begin.
+ONE_ROW = 2**17  # A CPU widens all of a bf16 matrix to multiply one row by it. Past this size we give it two.
 # Each matrix, and the row array that it multiplies.
 FACTOR = {"embedding": "hidden", "kernel": "hidden", "up": "low_rank"}
 
@@ -146,6 +147,8 @@ class Source:
     def _dot(self, a: Array, b: Array, a_axis: int, b_axis: int) -> Array:
         if a.dtype != b.dtype:
             a, b = a.astype(self.dtype), b.astype(self.dtype)
+        if a.shape[:-1] == (1,) and a_axis and b.dtype == jnp.bfloat16 and b.size > ONE_ROW:
+            return self._dot(jnp.pad(a, ((0, 1), (0, 0))), b, a_axis, b_axis)[:1]
         return lax.dot_general(a, b, (((a_axis % a.ndim,), (b_axis,)), ((), ())), preferred_element_type=self.dtype)
 
 
