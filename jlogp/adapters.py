@@ -72,7 +72,9 @@ class LoRAWeights(NamedTuple):
         if len(hidden) <= DOWN_BLOCK:
             return rows(self, wide, live)
         ids = None if self.adapter_ids is None else per_token(self.adapter_ids, live.shape)
-        row = jax.checkpoint(lambda xs: rows(self._replace(adapter_ids=xs[0]), *xs[1:]), prevent_cse=False)
+        # Widened out here, so that the loop sums their gradients in f32.
+        shared = self._replace(a=self.a.astype(wide.dtype), scale=jnp.asarray(self.scale, wide.dtype))
+        row = jax.checkpoint(lambda xs: rows(shared._replace(adapter_ids=xs[0]), *xs[1:]), prevent_cse=False)
         value = lax.map(row, (ids, lax.stop_gradient(hidden), live), batch_size=DOWN_BLOCK)
         return value + _tangent_only(rows(lax.stop_gradient(self), wide, live))
 

@@ -174,6 +174,20 @@ def test_bf16_is_never_widened_whole():
     assert scratch(gather, (1024, 2**16)) < 3 * 2**26
 
 
+def test_an_adapters_gradient_is_rounded_once_over_many_blocks(set_tiles):
+    set_tiles()
+    rng = np.random.default_rng(0)
+    row, kernel, a, b = (jnp.asarray(rng.normal(size=s) / 2, jnp.bfloat16) for s in [(1, 8), (8, 5), (8, 2), (2, 5)])
+
+    def total(a, scale, count):
+        logits = jlogp.lazy_logits(jnp.tile(row, (count, 1)), kernel=kernel, lora=jlogp.LoRAWeights(a, b, scale))
+        return jlogp.token_logprobs(logits, np.zeros(count, int)).sum()
+
+    one, many = (jax.grad(total, (0, 1))(a, jnp.bfloat16(1), count) for count in (1, 4096))
+    for x, y in zip(one, many, strict=True):
+        np.testing.assert_allclose(np.float32(y), 4096 * np.float32(x), rtol=2**-7)
+
+
 def test_one_token_of_a_large_bf16_head():
     check_stats(Problem("embedding", (), 128, 1100, "bfloat16"))
 
