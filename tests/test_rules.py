@@ -188,6 +188,25 @@ def test_an_adapters_gradient_is_rounded_once_over_many_blocks(set_tiles):
         np.testing.assert_allclose(np.float32(y), 4096 * np.float32(x), rtol=2**-7)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rows_that_are_reduced_in_groups(dtype):
+    z = np.random.default_rng(0).normal(size=(8, 40_000))
+    z[0], z[1, :-2], z[2, 5], z[3, -1], z[4], z[5] = 1e8, -np.inf, 25, np.nan, np.nan, -200
+    z, labels, mask = z.astype(jnp.dtype(dtype)), np.array([0, 39_999, 5, 0, 0, 0, 0, 0]), np.arange(8) != 4
+
+    def total(z, mask):
+        stats = jlogp.token_stats(z, labels, mask=mask)
+        return stats.logprobs.sum(), stats
+
+    grad, stats = jax.jit(jax.grad(total, has_aux=True))(z, mask)
+    with jax.enable_x64():
+        wanted = jax.tree.map(np.asarray, plain_stats(np.float64(z), labels))
+    for x, y in zip(stats, wanted, strict=True):
+        np.testing.assert_allclose(x, np.where(mask, y, 0), rtol=1e-5)
+    assert np.isfinite(np.float32(grad)[np.arange(8) != 3]).all() and not np.float32(grad)[4].any()
+    np.testing.assert_array_equal(jlogp.token_logprobs(z, labels, mask=np.arange(8) < 3)[:3], stats.logprobs[:3])
+
+
 def test_one_token_of_a_large_bf16_head():
     check_stats(Problem("embedding", (), 128, 1100, "bfloat16"))
 
