@@ -77,12 +77,12 @@ def jit_with_captured_arguments(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(static: Hashable, *args: Any) -> Any:
         traced, results = jax.make_jaxpr(fn, static_argnums=0, return_shape=True)(static, *args)
-        return _call(Closure(list(traced.consts), Program(traced.jaxpr, results)), *jax.tree.leaves(args))
+        return call_jitted(Closure(list(traced.consts), Program(traced.jaxpr, results)), *jax.tree.leaves(args))
 
     return run
 
 
-_call = jax.jit(Closure.__call__)
+call_jitted = jax.jit(Closure.__call__)
 
 
 def _structure(jaxpr: Any) -> Hashable:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jlogp.axes import automatic, mesh_of
-from jlogp.closures import Closure, close
+from jlogp.closures import Closure, call_jitted, close
 from jlogp.logits import LazyLogits, Logits
 from jlogp.logprobs import label_stats, stats_of
 from jlogp.mesh import Shard, Tokens, manual_axes, replicated
@@ -64,10 +64,7 @@ def token_loss(
         stats = call.run(_predicting_stats, None, call.shape, shared=objective)
     else:
         stats = call.run(label_stats, None, Entropy())
-    return _evaluate(objective, stats), stats
-
-
-_evaluate = jax.jit(Closure.__call__)
+    return call_jitted(objective, stats), stats
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -21,7 +21,7 @@ def sharded_like(y: Array, fn: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def jit_outside_shard_map(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """`jit` with a static first argument. A cached trace would hide from `replicated_result` where `grad` is taken."""
+    """`jit` with a static first argument. Under `pmap`, `mesh.unchecked` refuses a gradient through a `jit`."""
     jitted = jax.jit(fn, static_argnums=0)
     return lambda *args: (fn if jax.sharding.get_abstract_mesh().manual_axes else jitted)(*args)
 
