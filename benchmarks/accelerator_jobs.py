@@ -16,7 +16,7 @@ import jlogp
 from benchmarks import accelerator_checks as checks
 from benchmarks import harness, peers
 from benchmarks.workload import LOGIT_SPREAD, Batch
-from jlogp.sweep import plan
+from jlogp._sweep import plan
 
 # Each cell's arguments to differentiate, and the fewest head matmuls that it could take.
 CELLS = {"forward": ((), 1), "frozen": ((0,), 2), "trained": ((0, 1), 4), "loss": ((0, 1), 3)}
@@ -54,7 +54,7 @@ class Setup:
 def run(name: str, shape: tuple[int, int, int], tiny: bool, emit: Callable[[dict], None]) -> None:
     setup = Setup(shape, tiny)
     interpret = tiny and "mosaic_gpu" in name
-    with mock.patch("jlogp.kernels.hopper.INTERPRET", True) if interpret else contextlib.nullcontext():
+    with mock.patch("jlogp._backends.hopper.kernel.INTERPRET", True) if interpret else contextlib.nullcontext():
         for row in _all_jobs(setup)[name]():
             emit(row)
 
@@ -126,7 +126,7 @@ def _tiles(setup: Setup, implementation: str) -> Iterator[dict]:
         module, name, changes, cells = plan, "ACCELERATOR", XLA_TILES, ["forward", "frozen"]
         change = plan.ACCELERATOR._replace
     else:
-        module, name, changes = importlib.import_module("jlogp.sweep.epilogues"), "TILING", KERNEL_TILINGS
+        module, name, changes = importlib.import_module("jlogp._sweep.epilogues"), "TILING", KERNEL_TILINGS
         change, cells = functools.partial(dataclasses.replace, module.TILING), ["forward"]
     ways = {}
     for fields in changes[:1] if setup.tiny else [{}, *changes]:

@@ -1,15 +1,15 @@
 """Exact per-token log-probabilities that never hold the logits."""
 
-from jlogp.adapters import LoRAWeights
-from jlogp.divergences import js_divergence, kl_divergence
-from jlogp.layout import VocabLayout
-from jlogp.logits import LazyLogits, lazy_logits
-from jlogp.logprobs import LogProbFunction, gather_logprobs, token_logprobs, token_stats
-from jlogp.loss import token_loss
-from jlogp.normalise import TokenStats
-from jlogp.packing import next_token_labels, reset_position_ids, sum_per_segment
-from jlogp.sampling import Sample, sample_tokens
-from jlogp.top import top_logprobs
+from jlogp._api.divergences import js_divergence, kl_divergence
+from jlogp._api.logprobs import LogProbFunction, gather_logprobs, token_logprobs, token_stats
+from jlogp._api.loss import token_loss
+from jlogp._api.normalise import TokenStats
+from jlogp._api.packing import next_token_labels, reset_position_ids, sum_per_segment
+from jlogp._api.sampling import Sample, sample_tokens
+from jlogp._api.top import top_logprobs
+from jlogp._logits.adapters import LoRAWeights
+from jlogp._logits.layout import VocabLayout
+from jlogp._logits.lazy import LazyLogits, lazy_logits
 
 __all__ = [
     "LazyLogits",

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jlogp.axes import as_spec, automatic, explicit_axes, mesh_of
-from jlogp.logits import LazyLogits, Logits, explicit_layout, result_dtype
-from jlogp.shapes import check_shape, first_offender, floats, integers, to_int32
+from jlogp._base.axes import as_spec, automatic, explicit_axes, mesh_of
+from jlogp._base.shapes import check_shape, first_offender, floats, integers, to_int32
+from jlogp._logits.lazy import LazyLogits, Logits, explicit_layout, result_dtype
 
 
 def naive_logprobs(logits: Logits | ArrayLike, labels: ArrayLike) -> jax.Array:

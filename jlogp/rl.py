@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jlogp.axes import automatic, mesh_of
-from jlogp.logits import result_dtype
-from jlogp.normalise import TokenStats
-from jlogp.shapes import as_array, check_per_token, check_shape, first_offender, per_token
+from jlogp._api.normalise import TokenStats
+from jlogp._base.axes import automatic, mesh_of
+from jlogp._base.shapes import as_array, check_per_token, check_shape, first_offender, per_token
+from jlogp._logits.lazy import result_dtype
 
 Axis = int | tuple[int, ...] | None
 P = ParamSpec("P")

@@ -2,8 +2,9 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jlogp import adapters, request
-from jlogp.sweep import plan
+from jlogp._api import call as request
+from jlogp._logits import adapters
+from jlogp._sweep import plan
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile(

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jlogp._api.logprobs import take_logits
+from jlogp._logits.lazy import LazyLogits, Logits
 from jlogp.constrained.model import Head, materialize, replicated, vary_by_row
 from jlogp.constrained.trie import TokenTrie
-from jlogp.logits import LazyLogits, Logits
-from jlogp.logprobs import take_logits
 
 FEW = 16  # children scored at a time from their own columns of the head
 MANY = 2048  # children scored at a time from whole rows of logits

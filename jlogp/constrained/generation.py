@@ -10,7 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp.closures import jit_with_captured_arguments
+from jlogp._base.closures import jit_with_captured_arguments
+from jlogp._base.shapes import as_array, check_per_token, check_shape, first_offender
+from jlogp._logits.layout import VocabLayout
+from jlogp._logits.lazy import Logits, result_dtype
 from jlogp.constrained.choice import Chooser
 from jlogp.constrained.model import (
     Head,
@@ -24,9 +27,6 @@ from jlogp.constrained.model import (
     vary_by_row,
 )
 from jlogp.constrained.trie import TokenTrie
-from jlogp.layout import VocabLayout
-from jlogp.logits import Logits, result_dtype
-from jlogp.shapes import as_array, check_per_token, check_shape, first_offender
 
 WORTH_COMPILING = 1.25  # A width gets its own copy of the model if the next one would cost this many times as much.
 

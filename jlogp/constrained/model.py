@@ -10,13 +10,12 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jlogp.axes import as_axes, as_spec, mesh_of
+from jlogp._api.call import request
+from jlogp._base.axes import as_axes, as_spec, mesh_of, vary, varying_axes
+from jlogp._base.shapes import check_shape, first_offender
+from jlogp._logits.layout import VocabLayout
+from jlogp._logits.lazy import LazyLogits, Logits, explicit_layout
 from jlogp.constrained.trie import TokenTrie
-from jlogp.layout import VocabLayout
-from jlogp.logits import LazyLogits, Logits, explicit_layout
-from jlogp.request import request
-from jlogp.shapes import check_shape, first_offender
-from jlogp.sweep.varying import vary, varying_axes
 
 StepFn = Callable[[Any, Array, Array], tuple[Logits, Any]]
 T = TypeVar("T")

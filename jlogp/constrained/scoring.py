@@ -10,7 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jlogp.closures import jit_with_captured_arguments
+from jlogp._api.logprobs import gather_logprobs
+from jlogp._base.closures import jit_with_captured_arguments
+from jlogp._base.shapes import check_shape
+from jlogp._logits.layout import VocabLayout
+from jlogp._logits.lazy import Logits
 from jlogp.constrained.model import (
     Head,
     StepFn,
@@ -24,10 +28,6 @@ from jlogp.constrained.model import (
 )
 from jlogp.constrained.schedule import Schedule, cheapest, plan
 from jlogp.constrained.trie import TokenTrie, padded
-from jlogp.layout import VocabLayout
-from jlogp.logits import Logits
-from jlogp.logprobs import gather_logprobs
-from jlogp.shapes import check_shape
 
 MOST_ROWS = 32  # lanes times batch, unless told otherwise; each row holds a copy of its state
 MOST_WIDTH = 16

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jlogp.logits import LazyLogits
+from jlogp._logits.lazy import LazyLogits
 from jlogp.lora.factors import KERNEL, TIED_TABLE, WeightAxes
 from jlogp.lora.functional import head_logits
 from jlogp.lora.projection import Projection

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jlogp.adapters import LoRAWeights
-from jlogp.axes import automatic, mesh_of
-from jlogp.logits import LazyLogits, lazy_logits
+from jlogp._base.axes import automatic, mesh_of
+from jlogp._base.shapes import check_per_token
+from jlogp._logits.adapters import LoRAWeights
+from jlogp._logits.lazy import LazyLogits, lazy_logits
 from jlogp.lora.factors import scale_of
 from jlogp.lora.projection import Projection
 from jlogp.lora.sharding import jit_outside_shard_map, sharded_like
 from jlogp.lora.update import Stack, check_adapter_ids, low_rank_update, take
 from jlogp.lora.vocabulary import Vocabulary
-from jlogp.shapes import check_per_token
 
 Dropout = Callable[[Array], Array] | None
 

@@ -11,8 +11,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jlogp.layout import VocabLayout, token_count
-from jlogp.logits import LazyLogits
+from jlogp._logits.layout import VocabLayout, token_count
+from jlogp._logits.lazy import LazyLogits
 from jlogp.lora import bases, functional
 from jlogp.lora.factors import WeightAxes, check_dropout, init_factors, make_settings
 from jlogp.lora.plain import check_plain

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jlogp.layout import VocabLayout
-from jlogp.logits import LazyLogits
+from jlogp._logits.layout import VocabLayout
+from jlogp._logits.lazy import LazyLogits
 from jlogp.lora import functional
 from jlogp.lora.factors import KERNEL, TIED_TABLE, WeightAxes, check_dropout, init_factors, make_settings
 from jlogp.lora.plain import check_plain

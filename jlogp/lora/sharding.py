@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jlogp.axes import automatic, mesh_of
+from jlogp._base.axes import automatic, mesh_of
 
 Respec = Callable[[tuple], Sequence[Any]]
 

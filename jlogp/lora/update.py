@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp.axes import mesh_of
-from jlogp.shapes import check_per_token, first_offender, integers, per_token, to_int32
+from jlogp._base.axes import mesh_of
+from jlogp._base.shapes import check_per_token, first_offender, integers, per_token, to_int32
 
 T = TypeVar("T")
 

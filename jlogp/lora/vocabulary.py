@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
-from jlogp.axes import Axes, as_axes, automatic, explicit_axes, mesh_of
-from jlogp.layout import VocabLayout, token_count
+from jlogp._base.axes import Axes, as_axes, automatic, explicit_axes, mesh_of
+from jlogp._base.shapes import first_offender
+from jlogp._logits.layout import VocabLayout, token_count
+from jlogp._mesh.unchecked import no_grad_inside
 from jlogp.lora.sharding import sharded_like
-from jlogp.mesh.unchecked import no_grad_inside
-from jlogp.shapes import first_offender
 
 
 @dataclasses.dataclass(frozen=True)

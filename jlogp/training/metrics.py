@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jlogp.shapes import check_shape
+from jlogp._base.shapes import check_shape
 
 
 def r_squared(actual: ArrayLike, predicted: ArrayLike) -> float:

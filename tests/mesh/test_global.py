@@ -10,13 +10,13 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jlogp
-from jlogp.mesh import chunks
+from jlogp._mesh import chunks
 from tests import meshes
+from tests.api.test_divergences import check_divergence
+from tests.api.test_loss import check_loss, regularised
+from tests.api.test_sampling import KEY, assert_frequencies, check_top
 from tests.meshes import SKYRL, TUNIX
 from tests.oracle import Problem, check, check_stats, plain_stats_on
-from tests.test_divergences import check_divergence
-from tests.test_loss import check_loss, regularised
-from tests.test_sampling import KEY, assert_frequencies, check_top
 
 # With 4 shards the last holds nothing but padding.
 PROBLEM = Problem("kernel", (4, 6), 8, 40, bias=True, softcap=4.0, temperature=1, masked=True, vocab_size=29)

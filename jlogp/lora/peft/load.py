@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jlogp.layout import VocabLayout
+from jlogp._logits.layout import VocabLayout
 from jlogp.lora.layers import LoRAEmbed, LoRALayer
 from jlogp.lora.paths import adapted, replace
 from jlogp.lora.peft.base_weights import new_base_weights, set_base_weights

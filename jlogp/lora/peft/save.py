@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from flax import nnx
 
-from jlogp.layout import VocabLayout
+from jlogp._logits.layout import VocabLayout
 from jlogp.lora.layers import LoRALayer
 from jlogp.lora.paths import adapted, near_names
 from jlogp.lora.peft.config import PeftConfig

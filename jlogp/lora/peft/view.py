@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from flax import nnx
 
-from jlogp.layout import VocabLayout
+from jlogp._logits.layout import VocabLayout
 from jlogp.lora import bases
 from jlogp.lora.layers import LoRAEmbed, LoRALayer
 from jlogp.lora.paths import Site, near_names, sites_of

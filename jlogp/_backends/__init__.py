@@ -1,0 +1,1 @@
+"""The implementations of a sweep. Each is a `jlogp._sweep.backend.Backend`."""

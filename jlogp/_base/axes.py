@@ -1,0 +1,75 @@
+"""What arrays and the context tell of the mesh."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+Axes = tuple[Any, ...]
+T = TypeVar("T")
+
+
+def as_axes(names: Hashable) -> Axes:
+    return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
+
+
+def mesh_of(tree: Any) -> AbstractMesh:
+    """The mesh in context, or else the one that an array lies on. Empty if there is neither."""
+    context = jax.sharding.get_abstract_mesh()
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    return next((mesh for mesh in meshes if not mesh.empty), context) if context.empty else context
+
+
+def free_axes(mesh: AbstractMesh) -> Axes:
+    """The axes that no `shard_map` has taken, nor a `vmap` over a sharded dimension."""
+
+    def is_free(axis: Hashable) -> bool:
+        try:  # Only `shard_map` knows of the `vmap`.
+            with jax.sharding.use_abstract_mesh(mesh):
+                jax.eval_shape(jax.shard_map(lambda: (), in_specs=(), out_specs=P(), axis_names={axis}))
+        except ValueError:
+            return False
+        return True
+
+    return tuple(a for a in mesh.axis_names if a in mesh.auto_axes or (a in mesh.explicit_axes and is_free(a)))
+
+
+def explicit_axes(x: Any, dimension: int, without: Axes = ()) -> Axes:
+    """The Explicit axes that split a dimension. Auto ones do not show in an array's type."""
+    spec = (*jax.typeof(x).sharding.spec, *[None] * x.ndim)
+    return tuple(axis for axis in as_axes(spec[dimension % x.ndim]) if axis not in without)
+
+
+def as_spec(*dimensions: Axes) -> P:
+    return P(*(axes or None for axes in dimensions))
+
+
+def automatic(fn: Callable[..., T], mesh: AbstractMesh, out_spec: P, *args: Any) -> T:
+    """`fn(*args)` with Explicit axes left to the compiler, as Auto ones are, and its results sharded as `out_spec`."""
+    if mesh.empty:
+        return fn(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        if not mesh.explicit_axes:
+            return fn(*args)
+        return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, out_spec))(*args)
+
+
+def varying_axes(tree: Any) -> frozenset[Hashable]:
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
+
+
+def vary(tree: T, axes: Iterable[Hashable]) -> T:
+    """Mark every leaf as varying over `axes`. This is free, and its transpose is a `psum`."""
+
+    def mark(x: jax.Array) -> jax.Array:
+        missing = tuple(sorted(set(axes) - varying_axes(x), key=str))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(mark, tree)
+
+
+def vary_like(tree: T, like: Any) -> T:
+    return vary(tree, varying_axes(like))

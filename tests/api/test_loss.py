@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jlogp
+from jlogp._sweep import autodiff
+from tests.oracle import Problem, assert_matches, expected, plain_stats, value_and_grads
+
+
+def clipped(stats, old, advantage, bonus):
+    ratio = jnp.exp(stats.logprobs - old)
+    return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.2) * advantage)
+
+
+def regularised(stats, old, advantage, bonus):
+    return clipped(stats, old, advantage, bonus) - bonus * stats.entropy + 0.01 * stats.logsumexp**2
+
+
+def across_tokens(stats, old, advantage, bonus):
+    return -advantage * jnp.exp(stats.logprobs.mean(-1, keepdims=True)) + bonus * old
+
+
+def check_loss(problem, loss, wrt=None, with_stats=False, place=lambda params: params, **options):
+    mask, labels = problem.mask, problem.labels
+    extras = {"advantage": np.float32([1.5, -1]), "bonus": np.float32(0.3)}
+    old = problem.rng(9).normal(-4, 1, problem.tokens).astype(np.float32)
+
+    def ours(p):
+        loss_fn = lambda *args: loss(*args, p["bonus"])
+        arguments = problem.logits(p), labels, p["old"], p["advantage"]
+        total, stats = jlogp.token_loss(loss_fn, *arguments, **problem.options(p), **options)
+        return (total, stats) if with_stats else total
+
+    def plain(p):
+        stats = jax.tree.map(lambda x: x * mask, plain_stats(problem.full(p), labels))
+        total = (loss(stats, p["old"] * mask, p["advantage"][:, None], p["bonus"]) * mask).sum()
+        return (total, stats) if with_stats else total
+
+    params = place(problem.params()) | extras | {"old": np.where(mask, old, np.nan)}
+    wanted = expected(plain, problem.params(False) | extras | {"old": old}, mask, wrt)
+    assert_matches(jax.jit(lambda p: value_and_grads(ours, p, wrt))(params), wanted, params)
+
+
+@pytest.fixture
+def no_second_sweep(monkeypatch):
+    """The backward sweep gives NaN, so only gradients from the forward pass can be right."""
+    monkeypatch.setattr(autodiff, "backward", lambda job, batch, zeros: jax.tree.map(lambda x: x + jnp.nan, zeros))
+
+
+@pytest.mark.parametrize(
+    ("problem", "loss", "wrt"),
+    [
+        (
+            Problem("kernel", bias=True, softcap=4.0, temperature=1, masked=True, vocab_size=30, lora=2),
+            regularised,
+            None,
+        ),
+        (Problem("embedding", dtype="bfloat16", masked=True), clipped, None),
+        (Problem("embedding", masked=True), clipped, ["hidden"]),
+    ],
+)
+def test_gradient_comes_from_the_forward_pass(problem, loss, wrt, set_tiles, no_second_sweep):
+    set_tiles()
+    check_loss(problem, loss, wrt)
+
+
+@pytest.mark.parametrize("head", ["array", "head_fn", "kernel"])
+def test_every_kind_of_logits(head):
+    check_loss(Problem(head, masked=True), regularised)
+
+
+def test_a_loss_that_mixes_tokens_is_still_exact(set_tiles):
+    set_tiles()
+    check_loss(Problem(masked=True), across_tokens)
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+def test_a_sequence_level_loss_that_spans_blocks(accelerator, set_tiles):
+    set_tiles(accelerator=accelerator)
+
+    def gspo(stats, old, advantage, bonus):
+        return advantage * jnp.exp((stats.logprobs - old).mean(-1, keepdims=True)) + 0 * old
+
+    check_loss(Problem(tokens=(2, 12)), gspo)
+
+
+def test_a_divisor_for_each_sequence_leaves_closed_over_gradients_finite():
+    def total(w):
+        return jlogp.token_loss(lambda s, n: w * s.logprobs / n, np.zeros((2, 2, 4)), [[0, -1], [1, 2]], [1.0, 2.0])[0]
+
+    np.testing.assert_allclose(jax.grad(total)(1.0), -2 * np.log(4), rtol=1e-6)
+
+
+def test_the_statistics_are_differentiable_too():
+    check_loss(Problem(masked=True), clipped, with_stats=True)
+
+
+def test_on_policy_ratio_is_exactly_one():
+    problem = Problem("embedding", (600,), 32, 9001, "bfloat16", masked=True)
+    params = problem.params()
+    old = jlogp.token_logprobs(problem.logits(params), problem.labels, mask=problem.mask)
+
+    def loss(p):
+        return jlogp.token_loss(
+            lambda s, old: jnp.exp(s.logprobs - old), problem.logits(p), problem.labels, old, mask=problem.mask
+        )
+
+    np.testing.assert_array_equal(jax.jit(jax.grad(loss, has_aux=True))(params)[1].logprobs, old)
+
+
+def test_a_reduced_loss_is_refused():
+    with pytest.raises(ValueError, match=r"loss_fn's result has shape \(\).*\(3,\).*not yet summed"):
+        jlogp.token_loss(lambda stats: -stats.logprobs.mean(), jnp.zeros((3, 5)), [0, 1, 2])
+
+
+def test_a_misshapen_per_token_array_is_refused():
+    with pytest.raises(ValueError, match=r"per_token\[0\] has shape \(3,\)"):
+        jlogp.token_loss(lambda stats, w: w * stats.logprobs, jnp.zeros((2, 3, 5)), np.zeros((2, 3), int), np.ones(3))

@@ -1,0 +1,193 @@
+"""The contract, for the Hopper kernel in Pallas' interpreter. There unwritten memory is NaN, and races are found."""
+
+import functools
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import jlogp
+from jlogp._api import call as request
+from jlogp._sweep import plan
+from tests.api.test_loss import check_loss, clipped, regularised
+from tests.oracle import Problem, assert_matches, check_stats, expected, plain_stats, value_and_grads
+
+if jax.__version_info__ < (0, 11, 2):
+    pytest.skip("the kernel needs jax 0.11.2", allow_module_level=True)
+
+from jlogp._backends.hopper import kernel as hopper
+from jlogp._sweep import epilogues, mosaic
+
+KERNEL = {"implementation": "mosaic_gpu"}
+EVERYTHING = {"bias": True, "softcap": 4.0, "temperature": 2, "masked": True, "vocab_size": 190}
+Bf16Problem = functools.partial(Problem, width=64, columns=201, dtype="bfloat16")
+
+
+@pytest.fixture(autouse=True)
+def interpreter(monkeypatch, capfd):
+    """With small tiles, blocks and windows, and so few multiprocessors that each takes several tiles."""
+    monkeypatch.setattr(hopper, "INTERPRET", True)
+    monkeypatch.setattr(hopper, "H100_MULTIPROCESSORS", 2)
+    monkeypatch.setattr(epilogues, "TILING", hopper.Tiling(columns=128, cluster=1))
+    monkeypatch.setattr(plan, "HOPPER", plan.HOPPER._replace(rows=(128, 128), window=128 * 64, lengths=1))
+    request._run_jitted.clear_cache()
+    yield
+    request._run_jitted.clear_cache()
+    assert "RACE DETECTED" not in capfd.readouterr().out  # jax 0.11 prints a race, and 0.12 raises.
+
+
+@pytest.fixture
+def one_kernel_at_a_time(monkeypatch):
+    """The interpreter takes neither `vmap` nor two devices at once, so call it from the host."""
+    multiply, lock = hopper.multiply, threading.Lock()
+
+    def from_the_host(epilogue, operands, *args, **kwargs):
+        run = jax.jit(lambda operands: multiply(epilogue, operands, *args, **kwargs))
+
+        def call(operands):
+            with lock:
+                return jax.device_get(run(operands))
+
+        results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), run.eval_shape(operands))
+        return jax.pure_callback(call, results, operands, vmap_method="sequential")
+
+    monkeypatch.setattr(hopper, "multiply", from_the_host)
+
+
+def no_backward_sweep(monkeypatch):
+    monkeypatch.setattr(mosaic, "backward", lambda job, batch, zeros: jax.tree.map(lambda x: x + jnp.nan, zeros))
+
+
+def test_every_option():
+    check_stats(Bf16Problem("embedding", **EVERYTHING), **KERNEL)
+
+
+def test_the_default_tiling_with_more_steps_than_stages(monkeypatch):
+    monkeypatch.setattr(epilogues, "TILING", hopper.Tiling())
+    monkeypatch.setattr(plan, "HOPPER", plan.ACCELERATOR)
+    check_stats(Bf16Problem("kernel", tokens=(3, 91), width=320, columns=320), **KERNEL)
+
+
+def test_a_frozen_head_needs_no_backward_sweep(monkeypatch):
+    no_backward_sweep(monkeypatch)
+    check_stats(Bf16Problem("kernel", tokens=(2, 150), **EVERYTHING), "logprobs", wrt=["hidden"], **KERNEL)
+
+
+def test_a_confident_label_and_an_offset_cost_no_second_launch(monkeypatch):
+    launches, summarize = [], epilogues.summarize
+
+    def counted(*args, **kwargs):
+        jax.debug.callback(lambda: launches.append(None))
+        return summarize(*args, **kwargs)
+
+    def total(hidden):
+        logits = jlogp.lazy_logits(hidden, kernel=params["matrix"], bias=60.0 * (np.arange(64) == 3) - 300)
+        return jlogp.token_logprobs(logits, np.full(4, 3), **KERNEL).sum()
+
+    monkeypatch.setattr(epilogues, "summarize", counted)
+    params = Bf16Problem(tokens=(4,), columns=64).params()
+    jax.block_until_ready(jax.jit(jax.grad(total))(params["hidden"]))
+    jax.effects_barrier()
+    assert len(launches) == 1
+
+
+def test_token_loss_needs_no_backward_sweep(monkeypatch):
+    no_backward_sweep(monkeypatch)
+    problem = Bf16Problem("embedding", tokens=(2, 150), **EVERYTHING)
+    check_loss(problem, clipped, ["hidden", "matrix", "bias"], **KERNEL)
+
+
+def test_token_loss_of_the_entropy():
+    check_loss(Bf16Problem("kernel", columns=64, masked=True), regularised, **KERNEL)
+
+
+@pytest.mark.parametrize("wrt", [["hidden"], ["hidden", "matrix"]])
+def test_hard_rows(wrt):
+    """One program, and a bias for each kind of row that breaks such kernels."""
+    problem = Bf16Problem("embedding", tokens=(5,), columns=256, masked=True)
+    params, labels, mask, columns = problem.params(), np.full(5, 200), problem.mask, np.arange(256)
+
+    def ours(bias, labels, mask, p):
+        logits = jlogp.lazy_logits(p["hidden"], embedding=p["matrix"], bias=bias)
+        return jlogp.token_logprobs(logits, labels, mask=mask, **KERNEL)
+
+    run = jax.jit(lambda *args: value_and_grads(functools.partial(ours, *args), params, wrt))
+    biases = {
+        "confident": 22 * (columns == 200),
+        "a tile of -inf": np.where(columns < 128, -np.inf, 0),
+        "only the label": np.where(columns == 200, 0, -np.inf),
+        "peak far above the first columns": 120 * (columns >= 128),
+        "peak far below the label, which the first columns miss": np.where(columns < 64, -np.inf, -100),
+    }
+    for bias in biases.values():
+        plain = lambda p, bias=bias: plain_stats(problem.full(p) + bias, labels).logprobs
+        actual, wanted = run(np.float32(bias), labels, mask), expected(plain, problem.params(False), mask, wrt)
+        assert_matches(actual, wanted, params)
+        np.testing.assert_allclose(actual[0], wanted[0], rtol=3e-5)
+        for name, grad in wanted[1].items():
+            np.testing.assert_allclose(np.float32(actual[1][name]), grad, atol=0.02 * np.abs(grad).max())
+
+    zeros = np.zeros(256, np.float32)
+    np.testing.assert_allclose(run(zeros + 1e10, labels, mask)[0], -np.log(256) * mask, rtol=1e-6)
+    np.testing.assert_array_equal(np.isnan(run(zeros, labels + 56, mask)[0]), mask)
+    np.testing.assert_array_equal(np.isnan(run(zeros, labels, mask | True)[0]), ~mask)
+    assert not any(np.any(np.float32(x)) for x in jax.tree.leaves(run(zeros, labels, mask & False)))
+
+
+def test_bits_depend_on_neither_the_gradient_nor_the_mask(monkeypatch):
+    def exp(x):
+        """The interpreter compiles for the CPU, where a fused `exp` and sum change bits with their company."""
+        return (
+            jax.pure_callback(np.exp, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+            if x.shape == (hopper.GROUP_ROWS, hopper.SPAN)
+            else lax.exp(x)
+        )
+
+    monkeypatch.setattr(jnp, "exp", exp)
+    problem = Bf16Problem("embedding", tokens=(140,), columns=384, masked=True)
+    # Products that add up exactly, since the interpreter's matmul rounds by a row's position.
+    params = {name: (np.round(np.float32(x) * 16) / 16).astype(x.dtype) for name, x in problem.params(False).items()}
+
+    def logprobs(mask, p):
+        return jlogp.token_logprobs(problem.logits(p), problem.labels, mask=mask, **KERNEL)
+
+    with_grad = value_and_grads(functools.partial(logprobs, problem.mask), params, ["hidden"])[0]
+    np.testing.assert_array_equal(with_grad, logprobs(None, params) * problem.mask)
+
+
+def test_blocks_past_the_live_rows_are_skipped():
+    ones = jnp.ones((384, 64), jnp.bfloat16)
+    operands = hopper.Operands(ones, ones[:128], (), (), jnp.int32(129))
+    sums, _ = hopper.multiply(lambda _, z, *__: (z.sum(axis=1), None), operands, 0, epilogues.TILING, approx_math=True)
+    np.testing.assert_array_equal(sums[0], np.repeat([64 * 64, 64 * 64, np.nan], 128))
+
+
+def test_a_sharded_vocabulary(one_kernel_at_a_time):
+    problem = Bf16Problem("kernel", columns=128, masked=True, vocab_size=100)
+    params, mesh = problem.params(), jax.make_mesh((2,), ("tp",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=({"hidden": P(), "matrix": P(None, "tp")},), out_specs=P())
+    def stats(p):
+        return jlogp.token_stats(problem.logits(p), problem.labels, **problem.options(p), vocab_axis="tp", **KERNEL)
+
+    wanted = expected(lambda p: plain_stats(problem.full(p), problem.labels), problem.params(False), problem.mask)
+    assert_matches(jax.jit(lambda p: value_and_grads(stats, p))(params), wanted, params)
+
+
+def test_vmap(one_kernel_at_a_time):
+    problem = Bf16Problem("embedding", columns=64, masked=True)
+    params = problem.params()
+
+    def logprobs(p):
+        def one(hidden, labels, mask):
+            return jlogp.token_logprobs(problem.logits(p | {"hidden": hidden}), labels, mask=mask, **KERNEL)
+
+        return jax.vmap(one)(p["hidden"], problem.labels, problem.mask)
+
+    plain = lambda p: plain_stats(problem.full(p), problem.labels).logprobs
+    wanted = expected(plain, problem.params(False), problem.mask, ["hidden"])
+    assert_matches(jax.jit(lambda p: value_and_grads(logprobs, p, ["hidden"]))(params), wanted, params)
