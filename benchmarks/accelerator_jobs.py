@@ -1,13 +1,10 @@
 """The jobs of `benchmarks.accelerator`. Each yields rows for the report, as soon as it has them."""
 
 import concurrent.futures
-import contextlib
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +13,12 @@ import jlogp
 from benchmarks import accelerator_checks as checks
 from benchmarks import harness, peers
 from benchmarks.workload import LOGIT_SPREAD, Batch
-from jlogp._sweep import plan
+from jlogp._backends.xla import Xla, plan
 
 # Each cell's arguments to differentiate, and the fewest head matmuls that it could take.
 CELLS = {"forward": ((), 1), "frozen": ((0,), 2), "trained": ((0, 1), 4), "loss": ((0, 1), 3)}
 KERNEL_TILINGS = [{"cluster": 1}, {"stages": 3}, {"band": 4}, {"band": 16}, {"columns": 128, "stages": 6}]
-XLA_TILES = [{"tile": 2**24, "window": 2**24}, {"tile": 2**26, "window": 2**26}, {"one_read": False}, {"lengths": 0}]
+XLA_TILES = [{"tile": 2**25}, {"tile": 2**27}, {"rows": (2048, 4096)}, {"one_read": False}]
 CHUNK_ROWS = (1024, 4096)
 
 
@@ -46,17 +43,23 @@ class Setup:
     def masks(self) -> dict[str, jax.Array]:
         return {live: Batch(*self.shape).mask(live) for live in ("all", "half")}
 
+    def backend(self, name: str, **changes: Any) -> Any:
+        """What to pass as `implementation`, with `changes` to its tile sizes."""
+        if name == "xla":
+            budget = plan.TPU if jax.default_backend() == "tpu" else plan.GPU
+            return Xla(budget._replace(**changes), is_fixed=True) if changes else name
+        from jlogp._backends.hopper.sweeps import Hopper, Tiling
+
+        return Hopper(tiling=Tiling(interpret=self.tiny, **changes))
+
     def normal(self, seed: int, shape: tuple[int, int], scale: float) -> jax.Array:
         """Made on the device: NumPy would take seconds in every job."""
         return jax.jit(lambda key: (scale * jax.random.normal(key, shape)).astype(jnp.bfloat16))(jax.random.key(seed))
 
 
 def run(name: str, shape: tuple[int, int, int], tiny: bool, emit: Callable[[dict], None]) -> None:
-    setup = Setup(shape, tiny)
-    interpret = tiny and "mosaic_gpu" in name
-    with mock.patch("jlogp._backends.hopper.kernel.INTERPRET", True) if interpret else contextlib.nullcontext():
-        for row in _all_jobs(setup)[name]():
-            emit(row)
+    for row in _all_jobs(Setup(shape, tiny))[name]():
+        emit(row)
 
 
 def _all_jobs(setup: Setup) -> dict[str, Callable[[], Iterator[dict]]]:
@@ -75,7 +78,7 @@ def _check(setup: Setup, implementation: str) -> Iterator[dict]:
     cases = [case for case in cases if implementation == "xla" or case.head != "array"]
     same_bits = not (setup.tiny and implementation == "mosaic_gpu")  # The interpreter rounds by a row's position.
     with concurrent.futures.ThreadPoolExecutor() as pool:  # Compiling is most of the time, and runs in parallel.
-        for rows in pool.map(lambda case: list(checks.run(case, implementation, same_bits)), cases):
+        for rows in pool.map(lambda case: list(checks.run(case, setup.backend(implementation), same_bits)), cases):
             yield from rows
 
 
@@ -93,7 +96,7 @@ def _limits(setup: Setup) -> Iterator[dict]:
 def _time_ours(setup: Setup, implementation: str) -> Iterator[dict]:
     ways = {}
     for cell in ["forward"] if setup.tiny and implementation == "mosaic_gpu" else CELLS:  # The interpreter is slow.
-        way = _lower_cell(setup, cell, functools.partial(ours, cell, implementation))
+        way = _lower_cell(setup, cell, functools.partial(ours, cell, setup.backend(implementation)))
         ways |= {f"{cell}/{live}": way.with_mask(mask) for live, mask in setup.masks.items()}
     yield from _measure(ways)
 
@@ -122,24 +125,18 @@ def _time_array(setup: Setup) -> Iterator[dict]:
 
 def _tiles(setup: Setup, implementation: str) -> Iterator[dict]:
     """The defaults, and one change at a time."""
-    if implementation == "xla":
-        module, name, changes, cells = plan, "ACCELERATOR", XLA_TILES, ["forward", "frozen"]
-        change = plan.ACCELERATOR._replace
-    else:
-        module, name, changes = importlib.import_module("jlogp._sweep.epilogues"), "TILING", KERNEL_TILINGS
-        change, cells = functools.partial(dataclasses.replace, module.TILING), ["forward"]
+    changes, cells = (XLA_TILES, ["forward", "frozen"]) if implementation == "xla" else (KERNEL_TILINGS, ["forward"])
     ways = {}
     for fields in changes[:1] if setup.tiny else [{}, *changes]:
-        jax.clear_caches()
-        with mock.patch.object(module, name, change(**fields)):
-            label = " ".join(f"{key}={value}" for key, value in fields.items()) or "default"
-            for cell in cells:
-                ways[f"{cell}/{label}"] = _lower_cell(setup, cell, functools.partial(ours, cell, implementation))
+        label = " ".join(f"{key}={value}" for key, value in fields.items()) or "default"
+        for cell in cells:
+            way = functools.partial(ours, cell, setup.backend(implementation, **fields))
+            ways[f"{cell}/{label}"] = _lower_cell(setup, cell, way)
     yield from _measure(ways)
 
 
 def ours(
-    cell: str, implementation: str, hidden: jax.Array, table: jax.Array, labels: jax.Array, mask: jax.Array
+    cell: str, implementation: Any, hidden: jax.Array, table: jax.Array, labels: jax.Array, mask: jax.Array
 ) -> Any:
     logits, options = jlogp.lazy_logits(hidden, embedding=table), {"mask": mask, "implementation": implementation}
     if cell == "loss":

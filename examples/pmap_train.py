@@ -17,7 +17,7 @@ OPTIMISER = optax.adam(0.05)
 
 def loss(params, tokens, labels, vocab_axis):
     logits = jlogp.lazy_logits(params["inputs"][tokens], embedding=params["head"])
-    return -jlogp.token_logprobs(logits, labels, vocab_axis=vocab_axis).mean()
+    return -jlogp.token_logprobs(logits, labels, vocab_axis=vocab_axis, vocab_grad="whole").mean()
 
 
 def update(params, state, grads):

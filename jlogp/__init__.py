@@ -3,13 +3,13 @@
 from jlogp._api.divergences import js_divergence, kl_divergence
 from jlogp._api.logprobs import LogProbFunction, gather_logprobs, token_logprobs, token_stats
 from jlogp._api.loss import token_loss
-from jlogp._api.normalise import TokenStats
 from jlogp._api.packing import next_token_labels, reset_position_ids, sum_per_segment
 from jlogp._api.sampling import Sample, sample_tokens
 from jlogp._api.top import top_logprobs
 from jlogp._logits.adapters import LoRAWeights
 from jlogp._logits.layout import VocabLayout
 from jlogp._logits.lazy import LazyLogits, lazy_logits
+from jlogp._sweep.normalise import TokenStats
 
 __all__ = [
     "LazyLogits",

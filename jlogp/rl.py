@@ -14,10 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jlogp._api.normalise import TokenStats
 from jlogp._base.axes import automatic, mesh_of
-from jlogp._base.shapes import as_array, check_per_token, check_shape, first_offender, per_token
-from jlogp._logits.lazy import result_dtype
+from jlogp._base.shapes import as_array, check_per_token, check_shape, first_offender, per_token, result_dtype
+from jlogp._sweep.normalise import TokenStats
 
 Axis = int | tuple[int, ...] | None
 P = ParamSpec("P")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jlogp
+from tests.tiles import tiny
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Problem:
     vocab_size: int | jlogp.VocabLayout | None = None  # then padding columns hold NaN
     lora: int | None = None  # 0 for one adapter, else the size of a stack
     seed: int = 0
+    implementation: object = None
 
     def rng(self, stream):
         return np.random.default_rng([self.seed, stream])
@@ -86,8 +88,16 @@ class Problem:
         )
 
     def options(self, params):
-        mask = self.mask if self.masked else None
-        return {"mask": mask, "temperature": params.get("temperature", 1.0), "vocab_size": self.vocab_size}
+        return {
+            "mask": self.mask if self.masked else None,
+            "temperature": params.get("temperature", 1.0),
+            "vocab_size": self.vocab_size,
+            "implementation": self.implementation,
+        }
+
+    def tiled(self, *args, **kwargs):
+        """The same problem in many small tiles."""
+        return dataclasses.replace(self, implementation=tiny(*args, **kwargs))
 
     def full(self, params, temperature=None):
         """The final logits in token order, by the plain formula."""
@@ -164,7 +174,7 @@ def assert_matches(actual, wanted, params):
 def check(problem, ours, plain, wrt=None, place=lambda params: params, **options):
     """`ours(logits, **options)` against `plain(final logits)`, in value and gradient."""
     params = problem.params()
-    run = jax.jit(lambda p: value_and_grads(lambda p: ours(problem.logits(p), **problem.options(p), **options), p, wrt))
+    run = jax.jit(lambda p: value_and_grads(lambda p: ours(problem.logits(p), **problem.options(p) | options), p, wrt))
     actual = run(place(params))
     assert_matches(actual, expected(lambda p: plain(problem.full(p)), problem.params(False), problem.mask, wrt), params)
     return actual

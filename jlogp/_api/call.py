@@ -1,21 +1,30 @@
-"""What every public function does first: check its arguments, then hand one jitted task to the mesh."""
+"""What every public function does first: check its arguments, then enter one jitted function."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypedDict
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 
-from jlogp import _mesh as mesh
-from jlogp._base.axes import Axes, as_axes
-from jlogp._base.shapes import Shape, as_array, check_per_token, check_shape, first_offender, floats, integers
+from jlogp._backends.xla import Xla
+from jlogp._base.axes import as_axes, mesh_of
+from jlogp._base.shapes import Shape, as_array, check_per_token, check_shape, first_offender, integers, to_int32
+from jlogp._logits.adapters import Adapter
+from jlogp._logits.head_fn import Function
+from jlogp._logits.heads import Head, innermost
 from jlogp._logits.layout import VocabLayout, token_count
-from jlogp._logits.lazy import LazyLogits, Logits, check_unbatched
-from jlogp._mesh.unchecked import is_unchecked
+from jlogp._logits.lazy import LazyLogits, Logits, as_head
+from jlogp._mesh.blocks import map_blocks
+from jlogp._mesh.gradients import check_vocab_grad
+from jlogp._mesh.split import run_on_mesh, total_columns
+from jlogp._sweep.batch import Tokens
+from jlogp._sweep.spec import Backend, Spec
+from jlogp._sweep.sweeper import Sweeper
 
 IMPLEMENTATIONS = ("xla", "mosaic_gpu")
 MOST_TOKENS = 2**31 - 2**16  # Rows and columns are indexed in int32.
@@ -29,6 +38,7 @@ class Options(TypedDict, total=False):
         temperature: Divides the logits. A scalar, one for each sequence or one for each token. Default 1.
         vocab_size: How many columns are tokens, the rest being padding; or a `VocabLayout`.
         vocab_axis: The mesh axis, or tuple of axes, that splits the vocabulary.
+        vocab_grad: Which gradient goes through `vocab_axis` under `pmap` or `check_vma=False`: "whole" or "jax".
         implementation: "xla" or "mosaic_gpu". By default the fastest that has been verified on the hardware.
     """
 
@@ -36,56 +46,58 @@ class Options(TypedDict, total=False):
     temperature: ArrayLike
     vocab_size: int | VocabLayout | None
     vocab_axis: Hashable
-    implementation: str | None
+    vocab_grad: str | None
+    implementation: str | Backend | None
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Request:
-    logits: tuple[Logits, ...]
-    mask: Any
-    temperature: Any
-    vocab_size: int | VocabLayout
-    token_count: int
-    vocab_axes: Axes
-    implementation: str | None
-    labels: Any = None
+class Call:
+    """A call's checked arguments."""
+
+    spec: Spec = dataclasses.field(metadata={"static": True})
+    heads: tuple[Head, ...]
+    tokens: Tokens
 
     @property
     def shape(self) -> Shape:
-        return self.logits[0].shape[:-1]
+        """The tokens' shape."""
+        return self.heads[0].shape[:-1]
 
-    def with_labels(self, labels: ArrayLike) -> "Request":
+    def with_tokens(self, **arrays: Any) -> "Call":
+        return Call(self.spec, self.heads, self.tokens._replace(**arrays))
+
+    def with_labels(self, labels: ArrayLike) -> "Call":
         """Tokens with a negative label are then ignored."""
-        ids = integers("labels", labels)
-        why = f"the logits have shape {self.logits[0].shape}"
-        if self.shape and ids.shape in [(*self.shape[:-1], self.shape[-1] + step) for step in (-1, 1)]:
+        ids, shape = integers("labels", labels), self.shape
+        why = f"the logits have shape {self.heads[0].shape}"
+        if shape and ids.shape in [(*shape[:-1], shape[-1] + step) for step in (-1, 1)]:
             why += "; to shift labels and keep their shape, use jlogp.next_token_labels(tokens)"
-        check_shape("labels", ids, self.shape, why)
+        check_shape("labels", ids, shape, why)
         self._check_range("labels", ids)
-        return dataclasses.replace(self, labels=ids)
+        return self.with_tokens(labels=ids)
 
-    def checked_ids(self, name: str, ids: ArrayLike) -> Array:
-        """`[..., K]` token ids."""
+    def with_ids(self, name: str, ids: ArrayLike | None) -> "Call":
+        """With `[..., K]` token ids."""
+        if ids is None:
+            return self
         array = integers(name, ids)
-        check_shape(name, array, (*self.shape, None), f"K ids for each row of the logits {self.logits[0].shape}")
+        check_shape(name, array, (*self.shape, None), f"K ids for each row of the logits {self.heads[0].shape}")
         self._check_range(name, array)
-        return array
+        return self.with_tokens(ids=array)
 
-    def run(self, fn: Callable[..., Any], inputs: Any = None, *settings: Hashable, shared: Any = None) -> Any:
-        """`fn(shard, (labels, inputs), shared, *settings)`. Each input is spread over the tokens from the left."""
-        if self.temperature is not None:
-            self.check_live("temperature", self.temperature, lambda t: ~((t > 0) & (t < np.inf)), "positive and finite")
-        for lora in (part.lora for part in self.logits if isinstance(part, LazyLogits)):
-            if lora is not None and lora.adapter_ids is not None:
-                count = len(lora.a) if lora.a.ndim == 3 else 1
-                self.check_live(
-                    "lora.adapter_ids", lora.adapter_ids, functools.partial(np.less_equal, count), f"less than {count}"
-                )
-        task = mesh.Task(fn, settings, self.vocab_size, self.vocab_axes, self.implementation)
-        manual = jax.sharding.get_abstract_mesh().manual_axes if self.vocab_axes else ()
-        # There the backward pass depends on where `grad` is taken, so it must not come from `jit`'s cache.
-        call = mesh.run if is_unchecked(tuple(axis for axis in self.vocab_axes if axis in manual)) else _run_jitted
-        return call(task, self.logits, mesh.Tokens(self.mask, self.temperature, self.labels, inputs), shared)
+    def run(self, compute: Callable[..., Any], *settings: Hashable) -> Any:
+        """`compute(sweeper, *settings)` on every device, which gives results with a single token axis."""
+        self.check_values()
+        return _run(self.spec.replace(compute=compute, settings=settings), self.heads, self.tokens)
+
+    def check_values(self) -> None:
+        if (temperature := self.tokens.temperature) is not None:
+            self.check_live("temperature", temperature, lambda t: ~((t > 0) & (t < np.inf)), "positive and finite")
+        for node in jax.tree.leaves(self.heads, lambda node: isinstance(node, Adapter)):
+            if isinstance(node, Adapter) and node.ids is not None:
+                is_bad = functools.partial(np.less_equal, node.count)
+                self.check_live("lora.adapter_ids", node.ids, is_bad, f"less than {node.count}")
 
     def check_live(self, name: str, x: Any, is_bad: Callable[[Any], Any], rule: str) -> None:
         """Raise if a value that a live token uses is known to be bad."""
@@ -99,45 +111,73 @@ class Request:
 
         if x.ndim and not isinstance(x, jax.core.Tracer) and x.ndim < len(self.shape):
             x = x.reshape(x.shape + (1,) * (len(self.shape) - x.ndim))
-        shared = not x.ndim and self.shape  # By all tokens, so it is bad whatever the mask.
-        bad = first_offender(is_bad, x) if shared else first_offender(is_bad_and_live, x, self.mask, self.labels)
+        if not x.ndim and self.shape:  # A scalar applies to every token, so a mask cannot excuse a bad one.
+            bad = first_offender(is_bad, x)
+        else:
+            bad = first_offender(is_bad_and_live, x, self.tokens.live, self.tokens.labels)
         if bad is not None:
             raise ValueError(f"{name} must be {rule}, but holds {bad}")
 
     def _check_range(self, name: str, ids: Any) -> None:
-        self.check_live(
-            name, ids, lambda x: x >= self.token_count, f"less than the vocabulary's size, {self.token_count}"
-        )
+        count = self.spec.token_count
+        self.check_live(name, ids, lambda x: x >= count, f"less than the vocabulary's size, {count}")
 
 
-def request(options: Options, **named: Logits | ArrayLike) -> Request:
+def checked_call(options: Options, **named: Logits | ArrayLike) -> Call:
+    """Check the options, and one or two sets of logits that are named as the caller's arguments are."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(
             f"unexpected keyword argument {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}"
         )
-    logits = tuple(x if isinstance(x, LazyLogits) else floats(name, x) for name, x in named.items())
-    for part in logits:
-        if isinstance(part, LazyLogits):
-            check_unbatched(part)
-    first, *others = named
-    check_shape(first, logits[0], (..., None), "[..., V]")
-    for name, other in zip(others, logits[1:], strict=True):
-        check_shape(name, other, logits[0].shape, f"that of {first}")
-    if (implementation := options.get("implementation")) not in (None, *IMPLEMENTATIONS):
+    heads, (first, *others) = tuple(as_head(name, x) for name, x in named.items()), named
+    full = heads[0].shape
+    for name, other in zip(others, heads[1:], strict=True):
+        check_shape(name, other, full, f"that of {first}")
+    shape, axes = full[:-1], as_axes(options.get("vocab_axis"))
+    size, columns = _vocab_size(options.get("vocab_size"), named.values()), total_columns(heads, axes)
+    if max(columns, math.prod(shape)) > MOST_TOKENS or not columns:
+        raise ValueError(f"{first} has shape {full}, but V must be 1 to {MOST_TOKENS}, and so many tokens at most")
+    count = token_count(size, columns)
+    check_vocab_grad(vocab_grad := options.get("vocab_grad"))
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    backend = _backend(options.get("implementation"))
+    spec = Spec(backend, size if isinstance(size, VocabLayout) else count, axes, vocab_grad, precision)
+    return Call(
+        spec, heads, Tokens(_mask(options.get("mask"), shape), _temperature(options.get("temperature", 1.0), shape))
+    )
+
+
+def live_tokens(tokens: Tokens) -> Tokens:
+    """With int32 ids, and with `live` as booleans that also leave out negative labels."""
+    labels, ids = jax.tree.map(to_int32, (tokens.labels, tokens.ids))
+    live = jnp.array(True) if tokens.live is None else tokens.live.astype(bool)
+    if labels is not None:
+        live = labels >= 0 if tokens.live is None else live & (labels >= 0)
+    return tokens._replace(live=live, labels=labels, ids=ids)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
+    run: Any = Sweeper.run if mesh_of((heads, tokens)).empty else run_on_mesh
+    if any(isinstance(innermost(head), Function) for head in heads):
+        return map_blocks(run, spec, heads, live_tokens(tokens))
+    return run(spec, heads, live_tokens(tokens))
+
+
+def _backend(implementation: str | Backend | None) -> Backend:
+    """Tests and benchmarks pass a back end itself, with tile sizes of their own."""
+    if implementation in (None, "xla"):
+        return Xla()
+    if implementation == "mosaic_gpu":
+        from jlogp._backends.hopper.sweeps import Hopper  # It imports Pallas, which is slow.
+
+        return Hopper()
+    if not isinstance(implementation, Xla):
         raise ValueError(f"implementation must be None or one of {IMPLEMENTATIONS}, but is {implementation!r}")
-    shape, axes = logits[0].shape[:-1], as_axes(options.get("vocab_axis"))
-    vocab_size, columns = _vocab_size(options.get("vocab_size"), logits), mesh.total_columns(logits, axes)
-    if max(columns, np.prod(shape, dtype=float)) > MOST_TOKENS or not columns:
-        raise ValueError(
-            f"{first} has shape {logits[0].shape}, but V must be 1 to {MOST_TOKENS}, and so many tokens at most"
-        )
-    count = token_count(vocab_size, columns)
-    mask, temperature = _mask(options.get("mask"), shape), _temperature(options.get("temperature", 1.0), shape)
-    vocabulary = vocab_size if isinstance(vocab_size, VocabLayout) else count
-    return Request(logits, mask, temperature, vocabulary, count, axes, implementation)
+    return implementation
 
 
-def _vocab_size(given: int | VocabLayout | None, logits: tuple[Logits, ...]) -> int | VocabLayout | None:
+def _vocab_size(given: int | VocabLayout | None, logits: Iterable[Any]) -> int | VocabLayout | None:
     own = {x.vocab_size for x in logits if isinstance(x, LazyLogits)} - {None}
     if given is None and len(own) > 1:
         raise ValueError(f"the logits were made with different values of vocab_size: {own}")
@@ -161,6 +201,3 @@ def _temperature(temperature: ArrayLike, shape: Shape) -> Any:
         raise TypeError(f"temperature must be a number or an array, but is {temperature!r}")
     check_per_token("temperature", array, shape)
     return array
-
-
-_run_jitted = jax.jit(mesh.run, static_argnums=0)

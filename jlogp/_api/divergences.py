@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp._api.call import Options, request
+from jlogp._api.call import Options, checked_call
 from jlogp._base.shapes import as_array, check_per_token
 from jlogp._logits.lazy import Logits
-from jlogp._mesh import Shard
 from jlogp._sweep.moments import Statistic
+from jlogp._sweep.sweeper import Sweeper
 
 
 def kl_divergence(p_logits: Logits | ArrayLike, q_logits: Logits | ArrayLike, **options: Unpack[Options]) -> Array:
@@ -20,7 +20,7 @@ def kl_divergence(p_logits: Logits | ArrayLike, q_logits: Logits | ArrayLike, **
     The two have one shape `[..., V]`, but may be heads of different widths, or a head and an array. The options apply
     to both.
     """
-    return request(options, p_logits=p_logits, q_logits=q_logits).run(_kl)
+    return checked_call(options, p_logits=p_logits, q_logits=q_logits).run(_kl)
 
 
 def js_divergence(
@@ -30,10 +30,10 @@ def js_divergence(
 
     `beta` lies strictly between 0 and 1. The rest is as in `kl_divergence`.
     """
-    call, weight = request(options, p_logits=p_logits, q_logits=q_logits), as_array(beta)
+    call, weight = checked_call(options, p_logits=p_logits, q_logits=q_logits), as_array(beta)
     check_per_token("beta", weight, call.shape)
     call.check_live("beta", weight, lambda b: ~((b > 0) & (b < 1)), "between 0 and 1 (for the ends, use kl_divergence)")
-    return call.run(_js, weight)
+    return call.with_tokens(extras=weight).run(_js)
 
 
 class _LogRatio(Statistic):
@@ -43,8 +43,8 @@ class _LogRatio(Statistic):
     score_is_loss = True
 
 
-def _kl(shard: Shard, inputs: Any, shared: None) -> Array:
-    p, q = shard.summarize(_LogRatio()).moments
+def _kl(sweeper: Sweeper) -> Array:
+    p, q = sweeper.summarize(_LogRatio()).moments
     assert p.weighted is not None
     infinite = jnp.isinf(p.weighted)
     kl = jnp.where(infinite, 0, p.weighted) / p.total - jnp.log(p.total / q.total)
@@ -61,8 +61,8 @@ class _MixtureRatios(Statistic):
     slopes = ((0, 0), (0, 0))
     score_is_loss = True
 
-    def scores(self, shifted: Sequence[Array], peaks: Sequence[Array], given: Any) -> list[Array | None]:
-        beta, normalisers = given
+    def scores(self, shifted: Sequence[Array], peaks: Sequence[Array], extras: Any) -> list[Array | None]:
+        beta, normalisers = extras
         log_p, log_q = (
             x + (peak - top - jnp.log(total))[:, None]
             for x, peak, (top, total, _) in zip(shifted, peaks, normalisers, strict=True)
@@ -80,13 +80,13 @@ class _MixtureRatios(Statistic):
         return [jnp.clip(gap, lowest, 0) - log_m, jnp.clip(-gap, lowest, 0) - log_m]
 
 
-def _js(shard: Shard, inputs: tuple[None, Array], shared: None) -> Array:
-    beta = inputs[1].astype(shard.batch.dtype)
-    beta = beta + jnp.where(shard.live & ~((beta > 0) & (beta < 1)), jnp.nan, 0)
-    normalisers = shard.constant().summarize(_Normalisers()).moments
-    p, q = shard.summarize(_MixtureRatios(), given=(beta, normalisers)).moments
+def _js(sweeper: Sweeper) -> Array:
+    beta = sweeper.tokens.extras.astype(sweeper.dtype)
+    beta = beta + jnp.where(sweeper.tokens.live & ~((beta > 0) & (beta < 1)), jnp.nan, 0)
+    normalisers = sweeper.summarize(_Normalisers(), constant=True).moments
+    p, q = sweeper.summarize(_MixtureRatios(), extras=(beta, normalisers)).moments
     assert p.weighted is not None and q.weighted is not None
-    beta = jnp.where(shard.live, beta, 0)
+    beta = jnp.where(sweeper.tokens.live, beta, 0)
     return _not_below_zero(beta * p.weighted / p.total + (1 - beta) * q.weighted / q.total)
 
 

@@ -1,18 +1,18 @@
 """Log-probs of given tokens."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, Unpack
+from typing import TypeAlias, Unpack
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jlogp._api.call import Options, request
-from jlogp._api.normalise import TokenStats, normalise
-from jlogp._base.shapes import to_int32
+from jlogp._api.call import Options, checked_call
 from jlogp._logits.lazy import Logits
-from jlogp._mesh import Shard
-from jlogp._sweep.moments import Entropy, Moments, Statistic
+from jlogp._sweep.moments import ENTROPY, Statistic
+from jlogp._sweep.normalise import TokenStats, normalise
+from jlogp._sweep.spec import Summary
+from jlogp._sweep.sweeper import Sweeper
 
 LogProbFunction: TypeAlias = Callable[[Logits, ArrayLike], Array]
 
@@ -28,67 +28,62 @@ def token_logprobs(
         support: `[..., K]`, negative for unused. Normalise over these tokens alone, as a top-k sampler did.
         **options: `mask`, `temperature`, `vocab_size`, `vocab_axis` and `implementation`.
     """
-    call = request(options, logits=logits).with_labels(labels)
-    return call.run(_logprobs, None if support is None else call.checked_ids("support", support))
+    return checked_call(options, logits=logits).with_labels(labels).with_ids("support", support).run(_logprobs)
 
 
 def token_stats(
     logits: Logits | ArrayLike, labels: ArrayLike, *, support: ArrayLike | None = None, **options: Unpack[Options]
 ) -> TokenStats:
     """As `token_logprobs`, with each token's entropy and logsumexp from the same pass. All are differentiable."""
-    call = request(options, logits=logits).with_labels(labels)
-    return call.run(label_stats, None if support is None else call.checked_ids("support", support), Entropy())
+    return checked_call(options, logits=logits).with_labels(labels).with_ids("support", support).run(label_stats)
 
 
 def gather_logprobs(logits: Logits | ArrayLike, ids: ArrayLike, **options: Unpack[Options]) -> Array:
     """The log-probs of `ids [..., K]` under the whole distribution. A negative id gives 0."""
-    call = request(options, logits=logits)
-    return call.run(_gather, call.checked_ids("ids", ids))
+    return checked_call(options, logits=logits).with_ids("ids", ids).run(_gather)
 
 
 def take_logits(logits: Logits | ArrayLike, ids: ArrayLike, **options: Unpack[Options]) -> Array:
     """The final logits of `ids [..., K]`, at the cost of those columns alone. A negative id gives -inf."""
-    call = request(options, logits=logits)
-    return call.run(_take, call.checked_ids("ids", ids))
+    return checked_call(options, logits=logits).with_ids("ids", ids).run(_take)
 
 
-def _logprobs(shard: Shard, inputs: tuple[Array, Array | None], shared: None) -> Array:
-    return label_stats(shard, inputs, shared, Statistic()).logprobs
+def _logprobs(sweeper: Sweeper) -> Array:
+    return label_stats(sweeper, Statistic()).logprobs
 
 
-def label_stats(shard: Shard, inputs: tuple[Array, Array | None], shared: Any, statistic: Statistic) -> TokenStats:
-    labels, support = inputs
+def label_stats(sweeper: Sweeper, statistic: Statistic = ENTROPY) -> TokenStats:
+    labels, support = sweeper.tokens.labels, sweeper.tokens.ids
     if support is not None:
-        return _stats_on_support(shard, labels, support)
-    (rest,), picked, _ = shard.summarize(statistic, labels[:, None], relative=statistic == Statistic())
-    return stats_of(rest, picked)
+        return _stats_on_support(sweeper, labels, support)
+    return stats_of(sweeper.summarize(statistic, labels[:, None]))
 
 
-def stats_of(rest: Moments, picked: Any) -> TokenStats:
+def stats_of(summary: Summary) -> TokenStats:
     """From the label's logit, `[N, 1]`, and the moments of the other columns."""
-    stats = normalise(picked, rest)
+    stats = normalise(summary.picked, summary.moments[0])
     return stats._replace(logprobs=stats.logprobs[:, 0])
 
 
-def _stats_on_support(shard: Shard, labels: Array, support: Array) -> TokenStats:
-    ids = to_int32(support)
-    ids = jnp.where(_repeats(ids), -1, ids)
-    picked = jnp.where(shard.live[:, None], shard.take(ids), 0)
-    stats = normalise(picked + jnp.where(shard.live & (labels >= shard.token_count), jnp.nan, 0)[:, None])
+def _stats_on_support(sweeper: Sweeper, labels: Array, support: Array) -> TokenStats:
+    ids = jnp.where(_repeats(support), -1, support)
+    picked = jnp.where(sweeper.tokens.live[:, None], sweeper.take(ids), 0)
+    stats = normalise(
+        picked + jnp.where(sweeper.tokens.live & (labels >= sweeper.spec.token_count), jnp.nan, 0)[:, None]
+    )
     found = ids == labels[:, None]
     logprobs = jnp.where(found.any(axis=1), stats.logprobs.sum(axis=1, where=found), -jnp.inf)
     return stats._replace(logprobs=jnp.where(jnp.isnan(stats.logsumexp), jnp.nan, logprobs))
 
 
-def _gather(shard: Shard, inputs: tuple[None, Array], shared: None) -> Array:
-    ids = to_int32(inputs[1])
-    shard = shard.only(jnp.any(ids >= 0, axis=1))
-    (rest,), picked, _ = shard.summarize(Statistic(), ids)
+def _gather(sweeper: Sweeper) -> Array:
+    ids = sweeper.tokens.ids
+    (rest,), picked, _ = sweeper.only(jnp.any(ids >= 0, axis=1)).summarize(Statistic(), ids)
     return jnp.where(ids < 0, 0, normalise(picked, rest, _repeats(ids)).logprobs)
 
 
-def _take(shard: Shard, inputs: tuple[None, Array], shared: None) -> Array:
-    return shard.take(to_int32(inputs[1]))
+def _take(sweeper: Sweeper) -> Array:
+    return sweeper.take(sweeper.tokens.ids)
 
 
 def _repeats(ids: Array) -> Array:

@@ -1,7 +1,8 @@
 """A per-token loss of the statistics, with its gradient formed while each block's logits are at hand."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import jax
@@ -9,17 +10,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp._api.call import Options, Request, request
+from jlogp._api.call import Call, Options, checked_call, live_tokens
 from jlogp._api.logprobs import label_stats, stats_of
-from jlogp._api.normalise import TokenStats
 from jlogp._base.axes import automatic, mesh_of
-from jlogp._base.closures import Closure, call_jitted, close
-from jlogp._base.shapes import as_array, check_per_token, check_shape
-from jlogp._logits.lazy import LazyLogits, Logits
-from jlogp._mesh import Shard, Tokens, manual_axes, replicated
-from jlogp._sweep import Summary
-from jlogp._sweep.moments import Entropy
-from jlogp._sweep.rows import where_live
+from jlogp._base.closures import Closure, close
+from jlogp._base.graph import Scope
+from jlogp._base.shapes import as_array, check_per_token, check_shape, is_float, where_rows
+from jlogp._base.steps import Steps, peel
+from jlogp._logits.lazy import Logits
+from jlogp._logits.tokens import spread_tokens
+from jlogp._mesh.shard import replicated
+from jlogp._mesh.split import manual_axes
+from jlogp._sweep.batch import Tokens
+from jlogp._sweep.moments import ENTROPY
+from jlogp._sweep.normalise import TokenStats
+from jlogp._sweep.spec import Summary
+from jlogp._sweep.sweeper import Sweeper
 
 
 def token_loss(
@@ -31,8 +37,8 @@ def token_loss(
 ) -> tuple[Array, TokenStats]:
     """The sum of `loss_fn(stats, *per_token)` over live tokens, and the statistics.
 
-    The result and its gradients are those of `token_stats` followed by the sum, but a trained head costs three
-    matmuls, not four, on a CPU or with `implementation="mosaic_gpu"`.
+    The result and its gradients are those of `token_stats` followed by the sum, but if `loss_fn` treats each
+    token alone, a trained head costs three matmuls, not four.
 
     Args:
         loss_fn: From `TokenStats` and `per_token` to a loss of the labels' shape. It may close over parameters.
@@ -42,69 +48,95 @@ def token_loss(
             tokens. An ignored token's may be NaN.
         **options: `mask`, `temperature`, `vocab_size`, `vocab_axis` and `implementation`.
     """
-    call = request(options, logits=logits).with_labels(labels)
+    call = checked_call(options, logits=logits).with_labels(labels)
     extras = jax.tree.map(as_array, per_token, is_leaf=lambda x: isinstance(x, list))
     for path, x in jax.tree.leaves_with_path(extras):
         check_per_token(f"per_token{jax.tree_util.keystr(path)}", x, call.shape, trailing=True)
-    like = jax.eval_shape(lambda: call.run(label_stats, None, Entropy()))
-    live, extras = _spread(
-        replicated(Tokens(call.mask, None, call.labels, extras), manual_axes(call.logits, call.vocab_axes)),
-        call.shape,
-        mesh_of(call.logits),
-        jax.typeof(like.logprobs).sharding.spec,
+    call.check_values()
+    like = _stats.eval_shape(call)
+    live, extras = _spread(call, extras, jax.typeof(like.logprobs).sharding.spec)
+
+    def losses(stats: TokenStats) -> Array:
+        result = jnp.asarray(loss_fn(stats, *extras))
+        check_shape("loss_fn's result", result, call.shape, "one loss for each token, not yet summed")
+        return result.astype(like.logprobs.dtype)
+
+    return _total(call, close(losses, like)[0], live)
+
+
+_stats = jax.jit(lambda call: call.run(label_stats))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _spread(call: Call, extras: Any, spec: jax.P) -> tuple[Array, Any]:
+    """Which tokens are live, and the extras with a value for each token."""
+
+    def spread(live: Array, extras: Any) -> tuple[Array, Any]:
+        live, extras = spread_tokens((live, extras), call.shape)
+        # An ignored token's value stays, as a divisor must, unless it is not finite.
+        finite = lambda x: jnp.where(jnp.isfinite(x), x, 0)  # noqa: E731
+        return live, jax.tree.map(lambda x: _constant_unless(live, x, finite(x)) if is_float(x) else x, extras)
+
+    arrays = replicated((live_tokens(call.tokens).live, extras), manual_axes(call.heads, call.spec.vocab_axes))
+    return automatic(spread, mesh_of(call), spec, *arrays)
+
+
+@jax.jit
+def _total(call: Call, losses: Closure, live: Array) -> tuple[Array, TokenStats]:
+    scope, mesh = Scope(losses.program.jaxpr), mesh_of(call)
+    (steps, sources), fields = peel(*scope.outputs), scope.inputs[-len(TokenStats._fields) :]
+    spec = scope.jaxpr.invars[-1].aval.sharding.spec
+    others = [value for value in sources if value not in fields]
+
+    def read(stats: Any, values: list) -> list[Array]:
+        found = scope.run([*losses.captured, *stats], values)[1]
+        return automatic(lambda found: [jnp.broadcast_to(x, call.shape) for x in found], mesh, spec, found)
+
+    if any(value.ancestors().intersection(fields) for value in others):
+        # The loss mixes tokens, so it needs all the statistics first.
+        stats = _stats(call)
+        return automatic(functools.partial(_live_losses, steps), mesh, spec, live, read(stats, sources)).sum(), stats
+    places = tuple(
+        TokenStats._fields[fields.index(value)] if value in fields else others.index(value) for value in sources
     )
-
-    def total(stats: TokenStats) -> Array:
-        losses = jnp.asarray(loss_fn(stats, *extras))
-        check_shape("loss_fn's result", losses, call.shape, "one loss for each token, not yet summed")
-        return jnp.sum(losses, where=live, dtype=like.logprobs.dtype)
-
-    objective, _ = close(total, like)
-    if _can_fuse(call, objective):
-        stats = call.run(_predicting_stats, None, call.shape, shared=objective)
-    else:
-        stats = call.run(label_stats, None, Entropy())
-    return call_jitted(objective, stats), stats
+    operands = read(jax.tree.map(jnp.zeros_like, jax.eval_shape(_stats, call)), others)
+    by_token, stats = call.with_tokens(extras=operands).run(_losses_and_stats, _TokenLoss(steps, places))
+    return by_token.sum(), stats
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _spread(tokens: Tokens, shape: tuple[int, ...], mesh: Any, spec: Any) -> tuple[Array, Any]:
-    def spread(tokens: Tokens) -> tuple[Any, Any]:
-        live, _, _, extras = tokens.spread(shape)
+@dataclasses.dataclass(frozen=True)
+class _TokenLoss:
+    """A loss that treats each token alone. Each input is a field of the statistics, or one of the tokens' extras."""
 
-        def keep(x: Array) -> Array:
-            """An ignored token's value stays, as a divisor must, unless it is not finite. It gets no gradient."""
-            if not jnp.issubdtype(x.dtype, jnp.floating):
-                return x
-            return where_live(live, x, lax.stop_gradient(jnp.where(jnp.isfinite(x), x, 0)))
+    steps: Steps
+    inputs: tuple[str | int, ...]
 
-        return live, jax.tree.map(keep, extras)
+    def __call__(self, stats: TokenStats, tokens: Tokens) -> Array:
+        inputs = [getattr(stats, key) if isinstance(key, str) else tokens.extras[key] for key in self.inputs]
+        return _live_losses(self.steps, tokens.live, inputs)
 
-    return automatic(spread, mesh, spec, tokens)
+    def cotangents(self, summary: Summary, tokens: Tokens) -> Summary:
+        (rest,) = summary.moments
 
+        def total(total: Array, weighted: Array | None, picked: Array) -> Array:
+            return self(stats_of(Summary((rest._replace(total=total, weighted=weighted),), picked)), tokens).sum()
 
-def _can_fuse(call: Request, objective: Closure) -> bool:
-    """The loss runs inside the loop over blocks, so it needs whole rows on one device, and may not communicate."""
-    mesh, (logits,) = mesh_of((call.logits, call.labels, call.mask, call.temperature, objective)), call.logits
-    on_one_device = not call.vocab_axes and len(mesh.manual_axes) == len(mesh.axis_names)
-    return on_one_device and isinstance(logits, LazyLogits) and not objective.program.has_effects
-
-
-def _predicting_stats(
-    shard: Shard, inputs: tuple[Array, None], objective: Closure, shape: tuple[int, ...]
-) -> TokenStats:
-    predict = jax.tree_util.Partial(functools.partial(_cotangents, shape), objective, shard.live)
-    return label_stats(shard.predicting(predict), inputs, None, Entropy())
+        weighted = rest.weighted if "entropy" in self.inputs else None
+        *d_sums, d_picked = jax.grad(total, (0, 1, 2))(rest.total, weighted, summary.picked)
+        return Summary((rest._make((None, *d_sums)),), d_picked)
 
 
-def _cotangents(shape: tuple[int, ...], objective: Closure, live: Array, summary: Summary) -> Summary:
-    (rest,) = summary.moments
-    if not objective.program.reads(TokenStats._fields.index("entropy") - len(TokenStats._fields)):
-        rest = rest._replace(weighted=None)
+def _losses_and_stats(sweeper: Sweeper, loss: _TokenLoss) -> tuple[Array, TokenStats]:
+    summary, proxy = sweeper.summarize_for(loss.cotangents, ENTROPY)
+    stats = stats_of(summary)
+    return loss(lax.stop_gradient(stats), sweeper.tokens) + proxy, stats
 
-    def total(rest: Any, picked: Array) -> Array:
-        stats = stats_of(rest._replace(peak=lax.stop_gradient(rest.peak)), picked)
-        return objective(jax.tree.map(lambda x: jnp.where(live, x, 0).reshape(shape), stats))
 
-    d_rest, d_picked = jax.grad(total, argnums=(0, 1))(rest, summary.picked)
-    return Summary((d_rest,), d_picked, None)
+def _live_losses(steps: Steps, live: Array, inputs: Sequence[Array]) -> Array:
+    """0 for an ignored token. Its loss may be NaN, and so may its derivatives, which are cut off at every input."""
+    (losses,) = steps([_constant_unless(live, x, x) if is_float(x) else x for x in inputs])
+    return jnp.where(live, losses, 0)
+
+
+def _constant_unless(live: Array, x: Array, otherwise: Array) -> Array:
+    return where_rows(live, x, lax.stop_gradient(otherwise))

@@ -15,8 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jlogp._base.axes import automatic, explicit_axes, mesh_of
-from jlogp._base.shapes import as_array, check_shape, first_offender, integers, to_int32
-from jlogp._logits.lazy import result_dtype
+from jlogp._base.shapes import as_array, check_shape, first_offender, integers, result_dtype, to_int32
 
 IGNORED_LABEL = -100
 FEW_SEGMENTS = 4  # Up to here, a masked sum for each segment is as fast on a CPU as one scatter.

@@ -1,20 +1,20 @@
 """Draw tokens, and keep what a trainer needs to score them under the same distribution."""
 
 import math
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp._api.call import Options, request
-from jlogp._api.normalise import normalise
+from jlogp._api.call import Options, checked_call
 from jlogp._api.top import best_of, candidates, checked_count
 from jlogp._base.shapes import as_array, check_per_token
 from jlogp._logits.lazy import Logits
-from jlogp._mesh import Shard
 from jlogp._sweep.groups import reduce_groups, take_groups
+from jlogp._sweep.normalise import normalise
+from jlogp._sweep.sweeper import Sweeper
 
 
 class Sample(NamedTuple):
@@ -46,32 +46,32 @@ def sample_tokens(
             token. Without `top_k` any number may be needed, so rows are sorted and `support` is as wide as V.
         **options: `mask`, `temperature`, `vocab_size`, `vocab_axis` and `implementation`.
     """
-    call = request(options, logits=logits)
+    call = checked_call(options, logits=logits)
     mass = None if top_p is None or (isinstance(top_p, int | float) and top_p == 1) else as_array(top_p)
     if mass is not None:
         check_per_token("top_p", mass, call.shape)
         call.check_live("top_p", mass, lambda p: ~((p > 0) & (p <= 1)), "above 0 and at most 1")
-    uniforms = jax.random.uniform(key, (*call.shape, 3), jnp.float32)
+    call = call.with_tokens(extras=mass, noise=jax.random.uniform(key, (*call.shape, 3), jnp.float32))
     if top_k is None and mass is None:
-        return call.run(_sample, uniforms)
-    count = call.token_count if top_k is None else min(checked_count("top_k", top_k), call.token_count)
-    return call.run(_sample_filtered, (uniforms, mass), count)
+        return call.run(_sample)
+    count = call.spec.token_count if top_k is None else min(checked_count("top_k", top_k), call.spec.token_count)
+    return call.run(_sample_filtered, count)
 
 
-def _sample(shard: Shard, inputs: tuple[None, Array], shared: None) -> Sample:
+def _sample(sweeper: Sweeper) -> Sample:
     """Each shard draws one of its tokens, and then a shard is drawn by its mass."""
-    uniforms = shard.gather(inputs[1])[:, :3]  # The first shard's, should the keys differ.
-    local, logits, ids = shard.choose(_draw_column, 1, uniforms)
-    masses = shard.gather(jnp.logaddexp(logits, (local.peak + jnp.log(local.total))[:, None]))
+    uniforms = sweeper.gather(sweeper.tokens.noise)[:, :3]  # The first shard's, should the keys differ.
+    local, logits, ids = sweeper.choose(_draw_column, 1, uniforms)
+    masses = sweeper.gather(jnp.logaddexp(logits, (local.peak + jnp.log(local.total))[:, None]))
     winner = _invert(jax.nn.softmax(lax.stop_gradient(masses)), uniforms[:, 2])
-    logprobs = normalise(shard.gather(logits), shard.merge(local)).logprobs
-    return Sample(_at(winner, shard.gather(ids)), _at(winner, logprobs), None)
+    logprobs = normalise(sweeper.gather(logits), sweeper.merge(local)).logprobs
+    return Sample(_at(winner, sweeper.gather(ids)), _at(winner, logprobs), None)
 
 
-def _sample_filtered(shard: Shard, inputs: tuple[None, Any], shared: None, k: int) -> Sample:
-    uniforms, top_p = inputs[1]
-    rest, logits, ids = candidates(shard, k)
-    best, ids = best_of(shard, logits, ids, k)
+def _sample_filtered(sweeper: Sweeper, k: int) -> Sample:
+    uniforms, top_p = sweeper.tokens.noise, sweeper.tokens.extras
+    rest, logits, ids = candidates(sweeper, k)
+    best, ids = best_of(sweeper, logits, ids, k)
     logits = jnp.take_along_axis(logits, best, axis=1)
     # A NaN that was not among the best must still show.
     invalid = jnp.isnan(rest.total)
@@ -80,9 +80,9 @@ def _sample_filtered(shard: Shard, inputs: tuple[None, Any], shared: None, k: in
         tail = lax.cumsum(jax.nn.softmax(lax.stop_gradient(logits)), axis=1, reverse=True)
         dropped = (tail <= 1 - top_p[:, None]) & (jnp.arange(k)[None] > 0)
         logits, ids = jnp.where(dropped, -jnp.inf, logits), jnp.where(dropped, -1, ids)
-        invalid |= shard.live & ~((top_p > 0) & (top_p <= 1))
+        invalid |= sweeper.tokens.live & ~((top_p > 0) & (top_p <= 1))
     logprobs = normalise(logits + jnp.where(invalid, jnp.nan, 0)[:, None]).logprobs
-    winner = _draw_column(lax.stop_gradient(logprobs), shard.gather(uniforms))[:, 0]
+    winner = _draw_column(lax.stop_gradient(logprobs), sweeper.gather(uniforms))[:, 0]
     return Sample(_at(winner, ids), _at(winner, logprobs), ids)
 
 

@@ -1,1 +1,1 @@
-"""What every layer needs of JAX: shape checks, mesh axes, and functions as pytrees."""
+"""What every layer needs of JAX: shape checks, mesh axes, and traced functions."""

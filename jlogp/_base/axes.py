@@ -1,5 +1,6 @@
 """What arrays and the context tell of the mesh."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -25,16 +26,23 @@ def mesh_of(tree: Any) -> AbstractMesh:
 
 def free_axes(mesh: AbstractMesh) -> Axes:
     """The axes that no `shard_map` has taken, nor a `vmap` over a sharded dimension."""
+    taken: list[Hashable] = []
+    if mesh.explicit_axes:
+        # By default `shard_map` takes the axes that `vmap` has left. The extra axis ensures that there is one.
+        probe = AbstractMesh((*mesh.axis_sizes, 1), (*mesh.axis_names, "jlogp_probe"))
+        record = lambda: taken.extend(jax.sharding.get_abstract_mesh().manual_axes)  # noqa: E731
+        with jax.sharding.use_abstract_mesh(probe):
+            jax.eval_shape(jax.shard_map(record, in_specs=(), out_specs=None))
+    return tuple(a for a in mesh.axis_names if a in mesh.auto_axes or (a in mesh.explicit_axes and a in taken))
 
-    def is_free(axis: Hashable) -> bool:
-        try:  # Only `shard_map` knows of the `vmap`.
-            with jax.sharding.use_abstract_mesh(mesh):
-                jax.eval_shape(jax.shard_map(lambda: (), in_specs=(), out_specs=P(), axis_names={axis}))
-        except ValueError:
-            return False
-        return True
 
-    return tuple(a for a in mesh.axis_names if a in mesh.auto_axes or (a in mesh.explicit_axes and is_free(a)))
+def axes_size(mesh: AbstractMesh, axes: Axes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def is_unchecked(axes: Axes) -> bool:
+    """Whether these manual axes belong to `pmap` or `check_vma=False`, where types do not show what is replicated."""
+    return bool(axes) and not varying_axes(lax.axis_index(axes))
 
 
 def explicit_axes(x: Any, dimension: int, without: Axes = ()) -> Axes:
@@ -69,7 +77,3 @@ def vary(tree: T, axes: Iterable[Hashable]) -> T:
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(mark, tree)
-
-
-def vary_like(tree: T, like: Any) -> T:
-    return vary(tree, varying_axes(like))

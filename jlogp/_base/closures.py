@@ -1,48 +1,37 @@
 """A Python function as a pytree: the arrays that it closes over are the leaves, so `jit` and `grad` can reach them."""
 
 import dataclasses
-import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
+
+from jlogp._base.graph import Scope, linearised
+from jlogp._base.shapes import is_float
 
 
 class Program:
     """A traced function. Two that do the same steps are equal, so a new lambda does not cause a new compilation."""
 
     def __init__(self, jaxpr: Any, results: Any):
-        self._jaxpr = jaxpr
+        self.jaxpr = jaxpr
         self._results: Any = jax.tree.structure(results)
 
     def __call__(self, captured: Sequence[Array], *args: Any) -> Any:
-        inputs, count = [*captured, *jax.tree.leaves(args)], len(self._jaxpr.constvars)
-        return jax.tree.unflatten(self._results, jax.core.eval_jaxpr(self._jaxpr, inputs[:count], *inputs[count:]))
-
-    @property
-    def has_effects(self) -> bool:
-        """Whether it prints, calls back, or communicates over a named axis."""
-        return bool(self._jaxpr.effects)
-
-    def reads(self, index: int) -> bool:
-        """Whether the leaf of its arguments at `index`, counted from the end, is used."""
-        var = self._jaxpr.invars[index]
-        return any(var is atom for eqn in self._jaxpr.eqns for atom in eqn.invars)
+        inputs, count = [*captured, *jax.tree.leaves(args)], len(self.jaxpr.constvars)
+        return jax.tree.unflatten(self._results, jax.core.eval_jaxpr(self.jaxpr, inputs[:count], *inputs[count:]))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Program) or self._results != other._results:
             return False
-        return self._jaxpr is other._jaxpr or self._steps == other._steps
+        return self.jaxpr is other.jaxpr or _structure(self.jaxpr) == _structure(other.jaxpr)
 
     def __hash__(self) -> int:
-        return hash((self._results, len(self._jaxpr.eqns)))
-
-    @functools.cached_property
-    def _steps(self) -> Hashable:
-        return _structure(self._jaxpr)
+        return hash((self._results, len(self.jaxpr.eqns)))
 
 
 @jax.tree_util.register_dataclass
@@ -58,14 +47,22 @@ class Closure:
 def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
     """Trace `fn` for arguments of these types. Also returns the types of its results.
 
-    Unlike `jax.closure_convert`, this traces anew each time and lifts out concrete arrays too: a module's parameters
-    may have changed since the last call, and a head must not become a constant of the program.
+    Unlike `jax.closure_convert`, this traces anew each time, and lifts out concrete arrays and Python floats too. A
+    module's parameters or a coefficient may have changed since the last call, and that must not compile anything.
     """
     traced, results = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
-    # Again, with those arrays as arguments, so that a cached program does not keep old parameters alive.
-    evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
-    lifted = jax.make_jaxpr(evaluate)(traced.consts, *jax.tree.leaves(args))
-    return Closure(list(traced.consts), Program(lifted.jaxpr, results)), results
+    atoms = (atom for eqn in traced.jaxpr.eqns for atom in eqn.invars)
+    numbers = {id(atom): atom for atom in atoms if isinstance(atom, Literal) and is_float(atom.aval)}
+
+    def evaluate(consts: list, values: list, args: list) -> list:
+        scope, lifted = Scope(traced), dict(zip(numbers, values, strict=True))
+        scope.consts = consts
+        return scope.run(args, literal=lambda atom: lifted.get(id(atom), atom.val))[0]
+
+    # Again, with all of those as arguments, so that a cached program does not keep old parameters alive.
+    values = [np.asarray(atom.val, atom.aval.dtype) for atom in numbers.values()]
+    lifted = jax.make_jaxpr(evaluate)(list(traced.consts), values, jax.tree.leaves(args))
+    return Closure([*traced.consts, *values], Program(lifted.jaxpr, results)), results
 
 
 def jit_with_captured_arguments(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,15 +81,46 @@ def jit_with_captured_arguments(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 call_jitted = jax.jit(Closure.__call__)
 
+_STRUCTURES: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
-def _structure(jaxpr: Any) -> Hashable:
-    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+def _structure(jaxpr: Any, with_rules: bool = True) -> Any:
+    """A value that is equal for jaxprs that do the same, and have the same derivatives."""
+    if with_rules and jaxpr in _STRUCTURES:
+        return _STRUCTURES[jaxpr]
+    numbers: dict[Any, Any] = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def name(atom: Any) -> Hashable:
         return (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else numbers[atom]
 
-    steps = [tuple(var.aval for var in numbers)]
+    steps: list[Any] = [[var.aval for var in numbers]]
     for eqn in jaxpr.eqns:
-        steps.append((eqn.primitive, tuple(sorted(eqn.params.items())), tuple(map(name, eqn.invars))))
+        steps.append((eqn.primitive, _parameters(eqn, with_rules), list(map(name, eqn.invars))))
         numbers |= {var: (len(steps), i) for i, var in enumerate(eqn.outvars)}
-    return tuple(steps), tuple(map(name, jaxpr.outvars))
+    steps.append(list(map(name, jaxpr.outvars)))
+    return _STRUCTURES.setdefault(jaxpr, steps) if with_rules else steps
+
+
+def _parameters(eqn: JaxprEqn, with_rules: bool) -> Any:
+    def comparable(x: Any, with_rules: bool) -> Any:
+        if isinstance(x, tuple):
+            return [comparable(part, with_rules) for part in x]
+        if not hasattr(x, "eqns"):
+            return x
+        scope = Scope(x)
+        return _structure(scope.jaxpr, with_rules), list(map(_Same, scope.consts))
+
+    if eqn.primitive.name != "custom_jvp_call":
+        return {key: comparable(x, with_rules) for key, x in eqn.params.items()}
+    # The rule is a new Python function at every trace, so what it does is compared. It may call its own function.
+    return comparable(eqn.params["call_jaxpr"], with_rules), with_rules and comparable(linearised(eqn), False)
+
+
+@dataclasses.dataclass(eq=False)
+class _Same:
+    """Compares an array by identity."""
+
+    array: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.array is other.array

@@ -27,6 +27,16 @@ def floats(name: str, x: Any) -> Any:
     return x
 
 
+def is_float(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def result_dtype(tree: Any) -> jnp.dtype:
+    """float32, or float64 if a leaf is."""
+    wide = any(x.dtype == jnp.float64 for x in jax.tree.leaves(tree))
+    return jax.dtypes.canonicalize_dtype(jnp.float64 if wide else jnp.float32)
+
+
 def integers(name: str, x: Any) -> Any:
     x = as_array(x)
     if x.size and not jnp.issubdtype(x.dtype, jnp.integer):
@@ -62,6 +72,11 @@ def per_token(x: ArrayLike, shape: Shape) -> Array:
     """Broadcast from the left, where NumPy would from the right."""
     x = jnp.asarray(x)
     return jnp.broadcast_to(lax.expand_dims(x, range(x.ndim, len(shape))), (*shape, *x.shape[len(shape) :]))
+
+
+def where_rows(keep: Array, x: Array, otherwise: ArrayLike) -> Array:
+    """`jnp.where` for a condition that has only the leading axes of `x`."""
+    return jnp.where(lax.expand_dims(keep, range(keep.ndim, x.ndim)), x, jnp.asarray(otherwise, x.dtype))
 
 
 def first_offender(is_bad: Callable[..., Any], x: Any, *others: Any) -> Any:

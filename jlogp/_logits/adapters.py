@@ -1,5 +1,6 @@
 """A low-rank update to the head."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -7,27 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp._base.shapes import (
-    Shape,
-    as_array,
-    check_per_token,
-    check_shape,
-    floats,
-    integers,
-    per_token,
-    to_int32,
-)
-
-DOWN_BLOCK = 2048  # Rows that are widened to f32 at a time.
-
-
-@jax.custom_jvp
-def _tangent_only(x: Array) -> Array:
-    """Zeros with the derivative of `x`, whose value is then never computed."""
-    return jnp.where(False, x, 0)  # Unlike `zeros_like`, batched under `vmap` as the derivative is.
-
-
-_tangent_only.defjvp(lambda primals, tangents: (_tangent_only(*primals), tangents[0]))
+from jlogp._base.shapes import Shape, as_array, check_per_token, check_shape, floats, integers, to_int32, where_rows
+from jlogp._logits.heads import STATIC, Matmul, Role
 
 
 class LoRAWeights(NamedTuple):
@@ -48,42 +30,41 @@ class LoRAWeights(NamedTuple):
     adapter_ids: ArrayLike | None = None
     inputs: Array | None = None
 
-    def down(self, hidden: Array) -> Array:
-        """`[..., n * r]` scaled activations, zero for the adapters that a token does not use."""
-        a, scale = self.a.astype(hidden.dtype), jnp.asarray(self.scale, hidden.dtype)
-        if self.adapter_ids is None:
-            return scale * (hidden @ a)
-        a = lax.broadcast_to_rank(a, 3)
-        ids = to_int32(jnp.asarray(self.adapter_ids))
-        ids = lax.expand_dims(ids, range(ids.ndim, hidden.ndim + 1))
-        slots, scale = (lax.broadcast_to_rank(x[..., None], ids.ndim) for x in (jnp.arange(len(a)), scale))
-        low_rank = jnp.where(ids == slots, scale * jnp.einsum("...d,ndr->...nr", hidden, a), 0)
-        return jnp.where(ids < len(a), low_rank, jnp.nan).reshape(*hidden.shape[:-1], a.shape[0] * a.shape[2])
 
-    def down_live(self, hidden: Array, wide: Array, live: Array) -> Array:
-        """`down` of the `live` rows of `hidden [N, D]`, in blocks: the gradient of `a` then keeps no f32 copy of them.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """Checked `LoRAWeights`, as part of a head. If `inputs` is None, they are the hidden states of the head's base."""
 
-        Their own gradient goes to `wide`, their f32 stand-in, where it joins the head's before it is rounded.
-        """
+    a: Any
+    b: Any
+    scale: Any
+    ids: Any
+    inputs: Any
+    ranks: tuple[int, int] = dataclasses.field(metadata=STATIC)  # Of each factor, and of the scale.
 
-        def rows(lora: LoRAWeights, x: Array, live: Array) -> Array:
-            return lora.down(jnp.where(live[..., None], x.astype(wide.dtype), 0))
+    def roles(self) -> "Adapter":
+        rank, scale = self.ranks
+        shared = Role(False, rank), Role(False, rank, -1), Role(False, scale)
+        return Adapter(*shared, Role(True, 0), Role(True, 1), self.ranks)
 
-        if len(hidden) <= DOWN_BLOCK:
-            return rows(self, wide, live)
-        ids = None if self.adapter_ids is None else per_token(self.adapter_ids, live.shape)
-        # Widened out here, so that the loop sums their gradients in f32.
-        shared = self._replace(a=self.a.astype(wide.dtype), scale=jnp.asarray(self.scale, wide.dtype))
-        row = jax.checkpoint(lambda xs: rows(shared._replace(adapter_ids=xs[0]), *xs[1:]), prevent_cse=False)
-        value = lax.map(row, (ids, lax.stop_gradient(hidden), live), batch_size=DOWN_BLOCK)
-        return value + _tangent_only(rows(lax.stop_gradient(self), wide, live))
+    @property
+    def count(self) -> int:
+        return len(self.a) if self.a.ndim == 3 else 1
 
-    def up(self) -> Array:
-        """`[n * r, V]`, to go with `down`."""
-        return self.b.reshape(-1, self.b.shape[-1])
+    def as_matmul(self, base: Any, live: Array, dtype: Any) -> Matmul:
+        """`[N, n * r]` scaled activations, zero for the adapters that a token does not use, and `[n * r, V]`."""
+        inputs = where_rows(live, base.hidden if self.inputs is None else self.inputs, 0).astype(dtype)
+        a, scale = lax.broadcast_to_rank(self.a.astype(dtype), 3), jnp.asarray(self.scale, dtype).reshape(1, -1, 1)
+        low_rank = scale * jnp.einsum("td,ndr->tnr", inputs, a)
+        if self.ids is not None:
+            ids = to_int32(self.ids)[:, None, None]
+            low_rank = jnp.where(ids == jnp.arange(self.count)[None, :, None], low_rank, 0)
+            low_rank = jnp.where(ids < self.count, low_rank, jnp.nan)
+        return Matmul(lax.collapse(low_rank, 1), lax.collapse(self.b, 0, self.b.ndim - 1), -1)
 
 
-def checked_lora(lora: Any, tokens: Shape, width: int, size: int) -> LoRAWeights:
+def checked_lora(lora: Any, tokens: Shape, width: int, size: int) -> Adapter:
     if not isinstance(lora, LoRAWeights):
         raise TypeError(f"lora must be a jlogp.LoRAWeights, but is a {type(lora).__name__}")
     a, b, scale = floats("lora.a", lora.a), floats("lora.b", lora.b), as_array(lora.scale)
@@ -94,10 +75,9 @@ def checked_lora(lora: Any, tokens: Shape, width: int, size: int) -> LoRAWeights
     inputs = None if lora.inputs is None else floats("lora.inputs", lora.inputs)
     if inputs is not None:
         check_shape("lora.inputs", inputs, (*tokens, width), "that of the hidden states")
-    if lora.adapter_ids is None:
-        if stack:
-            raise ValueError(f"lora.a has shape {a.shape}, a stack of adapters, so lora.adapter_ids must choose")
-        return LoRAWeights(a, b, scale, None, inputs)
-    ids = integers("lora.adapter_ids", lora.adapter_ids)
-    check_per_token("lora.adapter_ids", ids, tokens)
-    return LoRAWeights(a, b, scale, ids, inputs)
+    ids = None if lora.adapter_ids is None else integers("lora.adapter_ids", lora.adapter_ids)
+    if ids is None and stack:
+        raise ValueError(f"lora.a has shape {a.shape}, a stack of adapters, so lora.adapter_ids must choose")
+    if ids is not None:
+        check_per_token("lora.adapter_ids", ids, tokens)
+    return Adapter(a, b, scale, ids, inputs, (a.ndim, scale.ndim))

@@ -1,6 +1,5 @@
 """How gradients leave the devices: summed in f32, rounded once, and sharded as their inputs were."""
 
-import functools
 from typing import Any
 
 import jax
@@ -11,47 +10,77 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import batching, mlir
 
-from jlogp._base.axes import Axes, vary, varying_axes
+from jlogp._base.axes import Axes, is_unchecked, vary, varying_axes
+from jlogp._base.shapes import is_float
+from jlogp._mesh.linear import with_transpose
+
+VOCAB_GRADS = ("whole", "jax")
 
 
 def summed(x: Array, dtype: jnp.dtype, varying: frozenset) -> Array:
     """`x` as it varies over the axes `varying`: in `dtype` if several devices' gradients then add up."""
-    axes = tuple(sorted(varying - varying_axes(x), key=str))
+    axes, narrow = tuple(sorted(varying - varying_axes(x), key=str)), x.dtype
     if not axes or lax.axis_size(axes) == 1:
         return vary(x, axes)
-    if x.dtype != dtype and x.ndim > 1 and len(x) % lax.axis_size(axes) == 0:
-        return _rounded_in_transit(x.dtype, dtype, axes, x)
-    return vary(x.astype(dtype), axes)
+    if narrow == dtype or x.ndim < 2 or len(x) % lax.axis_size(axes) or jax.typeof(x).manual_axis_type.reduced:
+        return vary(x.astype(dtype), axes)
+
+    def sum_and_round(cotangent: Array) -> Array:
+        """A `psum` is a reduce-scatter and an all-gather. To round between them saves a quarter of the bytes."""
+        part = lax.psum_scatter(cotangent, axes, tiled=True).astype(narrow)
+        return lax.all_gather(part, axes, tiled=True, to="invarying")
+
+    return with_transpose(x, sum_and_round, forward=lambda x: vary(x.astype(dtype), axes))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _rounded_in_transit(narrow: jnp.dtype, wide: jnp.dtype, axes: Axes, x: Array) -> Array:
-    """A `psum` is a reduce-scatter and an all-gather. To round between them saves a quarter of the bytes."""
-    return vary(x.astype(wide), axes)
+def check_vocab_grad(vocab_grad: str | None) -> None:
+    if vocab_grad not in (None, *VOCAB_GRADS):
+        raise ValueError(f"vocab_grad must be None or one of {VOCAB_GRADS}, but is {vocab_grad!r}")
 
 
-def _sum_and_round(narrow: jnp.dtype, wide: jnp.dtype, axes: Axes, _: None, ct: Array) -> tuple[Array]:
-    part = lax.psum_scatter(ct, axes, tiled=True).astype(narrow)
-    return (lax.all_gather(part, axes, tiled=True, to="invarying"),)
+def replicated_result(x: Array, axes: Axes, vocab_grad: str | None) -> Array:
+    """Mark a result that is the same on all devices of `axes`.
+
+    Under `pmap`, JAX takes it for one result on each device, and adds their cotangents up. A `grad` outside makes up
+    for that by itself. For one inside, `vocab_grad="whole"` takes their mean, and `replicated_input` does the rest.
+    """
+    if vocab_grad == "jax" or not is_unchecked(axes):
+        return x
+    if vocab_grad == "whole":
+        return with_transpose(x, lambda cotangent: cotangent / lax.axis_size(axes))
+    return without_gradient(
+        x,
+        f"under pmap or check_vma=False, nothing shows which gradient through vocab_axis {axes} is wanted. Pass "
+        'vocab_grad="whole" for a grad inside, so that each device gets the single-device gradient. Pass '
+        'vocab_grad="jax" for a grad outside, or for a model with collectives of its own over that axis, to get what '
+        "a hand-written psum formula gets. jax.shard_map with check_vma=True needs neither.",
+    )
 
 
-_rounded_in_transit.defvjp(lambda *args: (_rounded_in_transit(*args), None), _sum_and_round)
-
-
-@jax.custom_vjp
-def sharded_alike(x: Array) -> Array:
-    """We cannot see an input's Auto axes, but can tell the compiler that its gradient has the same."""
+def replicated_input(x: Array, axes: Axes, vocab_grad: str | None) -> Array:
+    """Mark an input that is the same on all devices of `axes`, each of which finds a part of its gradient."""
+    if vocab_grad == "whole" and is_unchecked(axes) and is_float(x):
+        return with_transpose(x, lambda cotangent: lax.psum(cotangent, axes))
     return x
 
 
-def _like_input(x: Array, ct: Array) -> tuple[Array | None]:
-    if ct.dtype != x.dtype:  # An integer has no gradient.
-        return (None,)
+def without_gradient(x: Array, message: str) -> Array:
+    """`x`, but a gradient that reaches it raises `ValueError`."""
+
+    def refuse(cotangent: Array) -> Array:
+        raise ValueError(message)
+
+    return with_transpose(x, refuse) if is_float(x) else x
+
+
+def sharded_alike(x: Array) -> Array:
+    """We cannot see an input's Auto axes, but can tell the compiler that its gradient has the same."""
+    return with_transpose(x, _like_input, x) if is_float(x) else x
+
+
+def _like_input(cotangent: Array, x: Array) -> Array:
     # The select takes its sharding from `x` alone. Were its condition known, a GPU's compiler would drop it first.
-    return (jnp.where(lax.optimization_barrier(True), _unknown_sharding.bind(ct), x),)
-
-
-sharded_alike.defvjp(lambda x: (x, x), _like_input)
+    return jnp.where(lax.optimization_barrier(True), _unknown_sharding.bind(cotangent), x)
 
 
 def _lower_barrier(context: Any, x: ir.Value) -> list[ir.Value]:

@@ -1,119 +1,104 @@
-"""One device's slice of the vocabulary, and the merge of its row statistics with the other slices'.
-
-These collectives are outside the sweep's loops and its custom derivative.
-"""
+"""One device of a mesh: its slice of the vocabulary, and the merge of its results with the other slices'."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jlogp import _sweep as sweep
-from jlogp._base.axes import Axes, vary_like
-from jlogp._logits.layout import VocabLayout
-from jlogp._sweep import Batch, Job, Summary, moments
-from jlogp._sweep.moments import Moments, Statistic
+from jlogp._base.axes import Axes, is_unchecked, varying_axes
+from jlogp._base.shapes import is_float
+from jlogp._logits.heads import Role, parts
+from jlogp._mesh import gradients
+from jlogp._sweep import moments
+from jlogp._sweep.moments import Statistic
+from jlogp._sweep.spec import Summary
+from jlogp._sweep.sweeper import Sweeper
 
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True)
-class Shard:
-    """A task's view of the logits. It speaks in token ids, and `axes` is empty if the vocabulary is whole."""
+class Shard(Sweeper):
+    """A sweeper inside `shard_map` or `pmap`. `spec.vocab_axes` split the vocabulary, and may be none."""
 
-    batch: Batch
-    axes: Axes
-    vocab_size: int | VocabLayout
-    implementation: str | None
-    live: Array  # As `batch.live`, but not marked as varying over `axes`.
+    def results(self) -> Any:
+        if not (axes := self.spec.vocab_axes):
+            return super().results()
+        tokens, how = self.tokens, self.spec.vocab_grad
+        rows = [x for x, role in parts((self.heads, tokens._replace(noise=None))) if role.is_row]
+        differs = sum((_differs(x, axes) for x in rows if _may_vary(x, axes)), jnp.zeros(len(tokens.live), jnp.int32))
+        differs = self.sum(differs) > 0 if _may_vary(differs, axes) else differs > 0
+        live = self.sum(tokens.live.astype(jnp.int32)) > 0 if _may_vary(tokens.live, axes) else tokens.live
+        labels, ids, extras, noise = replicated((tokens.labels, tokens.ids, tokens.extras, tokens.noise), axes)
+        extras = jax.tree.map(lambda x: gradients.replicated_input(x, axes, how), extras)
+        agreed = tokens._replace(live=live, labels=labels, ids=ids, extras=extras, noise=noise)
 
-    def only(self, rows: Array) -> "Shard":
-        """With fewer live rows."""
-        batch = dataclasses.replace(self.batch, live=self.batch.live & rows)
-        return dataclasses.replace(self, batch=batch, live=self.live & rows)
+        def finish(x: Array) -> Array:
+            """Devices that disagree about a token have each scored another one, on a part of the vocabulary."""
+            factor = lax.expand_dims(jnp.where(differs & live, jnp.nan, 1), range(1, x.ndim))
+            return gradients.replicated_result(x * factor, axes, how) if is_float(x) else x
+
+        return jax.tree.map(finish, Sweeper.results(dataclasses.replace(self, tokens=agreed)))
 
     @property
-    def token_count(self) -> int:
-        return self.vocab_size.size if isinstance(self.vocab_size, VocabLayout) else self.vocab_size
+    def shards(self) -> int:
+        return lax.axis_size(self.spec.vocab_axes)
 
-    def constant(self) -> "Shard":
-        """For sweeps that no gradient goes through."""
-        sources = tuple(dataclasses.replace(source, targets={}) for source in self.batch.sources)
-        return dataclasses.replace(self, batch=dataclasses.replace(self.batch, sources=sources))
+    @property
+    def offset(self) -> Array | int:
+        return lax.axis_index(self.spec.vocab_axes) * self.columns if self.spec.vocab_axes else 0
 
-    def predicting(self, predict: Callable[[Summary], Summary]) -> "Shard":
-        """With a pytree function that predicts the cotangents of a summary."""
-        return dataclasses.replace(self, batch=dataclasses.replace(self.batch, predict=predict))
-
-    def summarize(
-        self, statistic: Statistic, ids: Array | None = None, given: Any = None, relative: bool = False
-    ) -> Summary:
-        """Over the whole vocabulary, picking the tokens `ids`."""
-        summary = sweep.sweep(
-            Job(statistic, None, self.implementation, relative and not self.axes), self._batch(ids, given)
-        )
-        picked = None if ids is None else self._guard(ids, summary.picked)
-        return Summary(self._merge(statistic, summary.moments), picked, None)
-
-    def choose(
-        self, choose: Callable[[Array, Any], Array], count: int, given: Any = None
-    ) -> tuple[Moments, Array, Array]:
-        """Pick this shard's `count` columns `choose(logits, given)`. Gives its rest, and their logits and tokens."""
-        batch = self._batch(jnp.zeros((len(self.live), count), jnp.int32), given)
-        (rest,), picked, ids = sweep.sweep(Job(Statistic(), choose, self.implementation), batch)
-        assert picked is not None and ids is not None
-        return rest, picked, self.tokens_of(ids)
-
-    def merge(self, local: Moments) -> Moments:
-        return self._merge(Statistic(), (local,))[0]
-
-    def take(self, ids: Array) -> Array:
-        """The logits of `ids`: -inf for a negative one."""
-        return self._guard(ids, sweep.take(self._batch(ids, None), self.implementation))
-
-    def _guard(self, ids: Array, local: Any) -> Array:
-        """All shards' picks, with NaN for an id past the vocabulary and -inf for a negative one."""
-        bad = self.live[:, None] & (ids >= self.token_count)
-        return jnp.where(ids < 0, -jnp.inf, self._sum(local) + jnp.where(bad, jnp.nan, 0))
-
-    def _merge(self, statistic: Statistic, local: tuple[Moments, ...]) -> tuple[Moments, ...]:
-        """All shards' moments. A row that is not live gets harmless ones, so nothing after this divides by zero."""
-        if self.axes:
-            rescaled = moments.rescale(statistic, local, lax.pmax([m.peak for m in local], self.axes))
-            local = tuple(Moments(m.peak, *self._sum(m[1:])) for m in rescaled)
-        live = self.live
-        return tuple(Moments(jnp.where(live, m.peak, 0), jnp.where(live, m.total, 1), m.weighted) for m in local)
+    def sum(self, tree: T) -> T:
+        return jax.tree.map(lambda x: lax.psum(x, self.spec.vocab_axes), tree) if self.spec.vocab_axes else tree
 
     def gather(self, x: Array) -> Array:
-        """`[N, K]` on each shard to `[N, shards * K]` on all. As a sum, so that the result is typed as replicated."""
-        if not self.axes:
+        if not self.spec.vocab_axes:
             return x
-        mine = jnp.arange(lax.axis_size(self.axes))[None, :, None] == lax.axis_index(self.axes)
-        return lax.collapse(self._sum(jnp.where(mine, x[:, None], 0)), 1)
+        # As a sum, so that the result is typed as replicated.
+        mine = jnp.arange(self.shards)[None, :, None] == lax.axis_index(self.spec.vocab_axes)
+        return lax.collapse(self.sum(jnp.where(mine, x[:, None], 0)), 1)
 
-    def tokens_of(self, columns: Array) -> Array:
-        """The token in each of this shard's columns; negative for padding."""
-        columns = columns + self._offset
-        if isinstance(self.vocab_size, VocabLayout):
-            return jnp.asarray(self.vocab_size.token_ids).at[columns].get(mode="fill", fill_value=-1)
-        return jnp.where(columns < self.vocab_size, columns, -1)
+    def stand_in(self, x: Array, role: Role, varying: frozenset) -> Array:
+        x = x if role.tokens and role.vocab is not None else gradients.summed(x, self.dtype, varying)
+        x = super().stand_in(x, role, varying)
+        return gradients.replicated_input(x, self.spec.vocab_axes, self.spec.vocab_grad) if role.vocab is None else x
 
-    @property
-    def _offset(self) -> Array | int:
-        return lax.axis_index(self.axes) * self.batch.size if self.axes else 0
+    def _rescaled(self, statistic: Statistic, local: Summary) -> Summary:
+        if not self.spec.vocab_axes:
+            return local
+        peaks = lax.pmax([m.peak for m in local.moments], self.spec.vocab_axes)
+        return local._replace(moments=moments.rescale(statistic, local.moments, peaks))
 
-    def _sum(self, tree: T) -> T:
-        return jax.tree.map(lambda x: lax.psum(x, self.axes), tree) if self.axes else tree
 
-    def _batch(self, ids: Array | None, given: Any) -> Batch:
-        if ids is not None:
-            real, columns = (ids >= 0) & (ids < self.token_count), ids
-            if isinstance(self.vocab_size, VocabLayout):
-                columns = jnp.asarray(self.vocab_size.sharded_to_full).at[ids].get(mode="clip")
-            columns -= self._offset
-            ids = jnp.where(real & (columns >= 0) & (columns < self.batch.size), columns, -1)
-        ids, given = vary_like((ids, lax.stop_gradient(given)), self.batch.live)
-        return dataclasses.replace(self.batch, ids=ids, given=given)
+def replicated(tree: T, axes: Axes) -> T:
+    """The first device's values, typed as replicated over `axes`.
+
+    If gathered labels, say, stayed typed as varying, the results would count as one for each device, and their
+    cotangents would add up. Under `pmap` no type needs changing, and a float keeps its own gradient.
+    """
+
+    def first(x: Array) -> Array:
+        over = axes if is_unchecked(axes) and not is_float(x) else tuple(a for a in axes if a in varying_axes(x))
+        return _first(x, over) if over else x
+
+    return jax.tree.map(first, tree)
+
+
+def _first(x: Array, axes: Axes) -> Array:
+    return lax.psum(jnp.where(lax.axis_index(axes) == 0, x, jnp.zeros_like(x)), axes).astype(x.dtype)
+
+
+def _may_vary(x: Array, axes: Axes) -> bool:
+    return is_unchecked(axes) or bool(varying_axes(x).intersection(axes))
+
+
+def _differs(x: Array, axes: Axes) -> Array:
+    """`[N]`: 1 where this device's row is not the first device's. Floats may differ by their rounding."""
+    x = lax.stop_gradient(lax.collapse(x[..., None], 1))
+    if not is_float(x):
+        return (x != _first(x, axes)).any(axis=1).astype(jnp.int32)
+    # A few fixed projections stand for the row, so that only they are sent.
+    directions = jnp.cos(jnp.outer(jnp.arange(1.0, x.shape[1] + 1), jnp.sqrt(jnp.arange(2.0, 10)))).astype(x.dtype)
+    own = jnp.matmul(x, directions, preferred_element_type=jnp.promote_types(x.dtype, jnp.float32))
+    return (jnp.abs(own - _first(own, axes)).max(axis=1) > jnp.abs(own).max(axis=1) / 16).astype(jnp.int32)

@@ -1,158 +1,166 @@
-"""The sweeps as differentiable functions. What is perturbed, and what has a cotangent, decides what runs."""
+"""How a sweep is differentiated. What is perturbed decides what the forward pass keeps, anew for every derivative.
 
-import dataclasses
+The JVP rule runs one of three forward passes:
+
+- If only rows' own inputs are perturbed, as with a frozen head, it also accumulates each row's Jacobian.
+- If the loss is known and treats each token alone, it also makes the loss's gradients, from tiles that it keeps.
+- Otherwise it keeps nothing but the summary.
+
+The summary's tangent is one linear primitive. Lowered as it stands it is forward mode, and its transpose is the
+backward pass, which sees which cotangents are zero and so needs the tiles again only if the Jacobian does not serve.
+"""
+
 import functools
-import importlib
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax import Array
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad, partial_eval
 
-from jlogp._base.axes import vary_like
-from jlogp._sweep import fused, sparse
-from jlogp._sweep.backward import backward, split, with_cotangents
-from jlogp._sweep.batch import Batch, Grads
-from jlogp._sweep.forward import Jacobian, Job, Summary, empty_summary, forward, partials
-from jlogp._sweep.moments import Statistic, scale_rows
-from jlogp._sweep.plan import is_few
-from jlogp._sweep.rows import Cut, rewrite_rows, where_live
-
-
-def sweep(job: Job, batch: Batch) -> Summary:
-    """Summarise each live row. The others get the summary of no columns."""
-    if kernel := _kernel(job):
-        kernel.check(job, batch)
-    if not len(batch.live):
-        return vary_like(empty_summary(job, batch, 0), batch)
-    summary = _differentiable(Rule(functools.partial(_sweep, job), functools.partial(_sweep_back, job)), batch)
-    return summary._replace(moments=tuple(m._replace(peak=lax.stop_gradient(m.peak)) for m in summary.moments))
+from jlogp._base.shapes import where_rows
+from jlogp._logits.heads import Role, combine, map_parts, parts
+from jlogp._sweep import jacobians
+from jlogp._sweep.batch import Batch, Inputs
+from jlogp._sweep.primitives import Call, bind, sweep_primitive
+from jlogp._sweep.spec import Jacobian, Spec, Summary
+from jlogp._sweep.tile import empty_summary, with_cotangents
 
 
-def take(batch: Batch, implementation: str | None) -> Array:
-    """The final logits of the columns `batch.ids`; 0 for a negative id or a row that is not live."""
-    assert batch.ids is not None
-    job = Job(Statistic(), None, implementation)
-    (source,), ids = batch.sources, batch.ids
-    if _kernel(job) or not ids.size or not (source.is_array or is_few(ids.shape[1], source)):
-        summary = sweep(job, batch)
+def sweep(spec: Spec, batch: Batch, stand_ins: Inputs | None) -> tuple[Summary, Array]:
+    """Summarise each live row. Also returns `[N]` zeros whose sum has the derivative of the total of `spec.loss`.
+
+    Derivatives go to `stand_ins`, which are equal to `batch.inputs` but are never read. So one may be an f32 copy,
+    which is never made, if its gradient has more terms to add before it is rounded.
+    """
+    spec.backend.check(spec, batch)
+    summary = jax.eval_shape(lambda: empty_summary(spec, batch, batch.rows))
+    return bind(sweep_p, spec, (summary, jax.ShapeDtypeStruct((batch.rows,), batch.dtype)), batch, stand_ins)
+
+
+def _sweep(spec: Spec, zeros: tuple[Summary, Array], batch: Batch, stand_ins: Inputs | None) -> tuple[Summary, Array]:
+    return _forward(spec, (zeros[0], {}), batch)[0], zeros[1]
+
+
+def _forward(spec: Spec, zeros: tuple[Summary, Jacobian], batch: Batch) -> tuple[Summary, Jacobian]:
+    if spec.statistic is None:
+        return Summary((), spec.backend.gather(batch)), {}
+    return spec.backend.forward(spec, batch, zeros[1])
+
+
+def _fused(spec: Spec, zeros: tuple[Summary, Inputs], batch: Batch) -> tuple[Summary, Inputs]:
+    return spec.backend.fused(spec, batch, zeros[1])
+
+
+def _tangent(spec: Spec, zeros: Summary, batch: Batch, summary: Summary, _: Jacobian, tangents: Inputs) -> Summary:
+    batch = with_cotangents(batch, summary, zeros).with_tokens(live=batch.live)
+    return _differentiable(spec.backend.tangent(spec, batch.replace(tangents=tangents)))
+
+
+def _backward(spec: Spec, zeros: Inputs, batch: Batch, jacobian: Jacobian) -> Inputs:
+    if spec.statistic is not None and not jacobian:
+        return spec.backend.backward(spec, batch, zeros)
+    sums = jacobians.contract(batch, jacobian, zeros)
+    return sums if batch.cotangents.picked is None else spec.backend.gather_back(spec, batch, sums)
+
+
+sweep_p, forward_p, fused_p, tangent_p, backward_p = map(
+    sweep_primitive, (_sweep, _forward, _fused, _tangent, _backward)
+)
+
+
+def _sweep_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[list, list]:
+    spec, (like, proxy_type), (batch, _) = call.spec, call.like, call.unflatten(primals)
+    perturbed = call.unflatten([None if isinstance(t, ad.Zero) else t for t in tangents])[1]
+    wanted = map_parts(lambda t, role: jax.ShapeDtypeStruct(t.shape, batch.dtype), perturbed)
+    cotangents = spec.loss and jax.eval_shape(spec.loss, *_typed_like(batch.live, (like,)), batch.tokens)
+    jacobian: Jacobian = {}
+    if _should_fuse(spec, batch, wanted, cotangents):
+        summary, gradients = bind(fused_p, spec, (like, wanted), batch)
     else:
-        source = sparse.gathered(source, ids) if source.is_array else source
-        summary = _differentiable(Rule(_take, _take_back), dataclasses.replace(batch, sources=(source,)))
-    assert summary.picked is not None
-    return jnp.where(batch.ids >= 0, summary.picked, 0)
+        summary, jacobian = bind(forward_p, spec, (like, jacobians.worth_keeping(spec, batch, wanted)), batch)
+        gradients = None
+    proxy = jnp.zeros_like(batch.live, proxy_type.dtype)
+    t_summary, t_proxy = jax.tree.map(lambda _: None, like), None
+    if jax.tree.leaves(wanted):
+        t_summary = bind(tangent_p, spec, _differentiable(like), batch, summary, jacobian, perturbed)
+        if gradients is not None:
+            t_proxy = _dot_by_row(batch.live, gradients, perturbed)
+        elif spec.loss is not None:
+            t_proxy = _dot_by_row(batch.live, spec.loss(summary, batch.tokens), t_summary)
+    results = summary, proxy
+    zeros = jax.tree.map(lambda x: ad.Zero(jax.typeof(x).to_tangent_aval()), results)
+    is_leaf = lambda x: isinstance(x, ad.Zero)  # noqa: E731
+    return jax.tree.leaves(results), jax.tree.leaves(combine((t_summary, t_proxy), zeros), is_leaf)
 
 
-def _kernel(job: Job) -> ModuleType | None:
-    """The sweeps that replace XLA's. They import Pallas, which is slow, and so wait until they are named."""
-    return importlib.import_module("jlogp._sweep.mosaic") if job.implementation == "mosaic_gpu" else None
+def _should_fuse(spec: Spec, batch: Batch, wanted: Inputs, cotangents: Summary | None) -> bool:
+    """Whether the loss's gradient would otherwise take a backward sweep, and so a matmul more."""
+    if (
+        cotangents is None
+        or not batch.heads[0].factors()
+        or not spec.backend.can_skip_backward(spec, wanted, cotangents)
+    ):
+        return False
+    roles = [role for _, role in parts(wanted)]
+    if all(role.is_row for role in roles):
+        return bool(roles) and cotangents.moments[0].weighted is not None
+    # The head's gradient is summed over the rows now, so they must all get the same cotangent later.
+    return spec.one_total
 
 
-class Rule(NamedTuple):
-    """`zeros` names the arrays that are differentiated, and gives their gradients' types."""
+def _dot_by_row(live: Array, gradients: Any, tangents: Any) -> Array:
+    """`[N]`: the dot product of each row's own arrays. That of the shared arrays goes to the first live row."""
+    terms = []
 
-    forward: Callable[[Batch, Grads], tuple[Summary, Any]]  # (batch, zeros) -> (summary, saved)
-    backward: Callable[[Batch, Grads, Any], Grads]  # (batch with cotangents, zeros, saved) -> gradients
+    def add(gradient: Array, role: Role, tangent: Array) -> None:
+        product = gradient * jnp.where(gradient == 0, 0, tangent.astype(gradient.dtype))
+        if role.tokens:
+            terms.append(product.sum(axis=range(1, product.ndim)))
+        else:
+            terms.append(jnp.where(jnp.arange(len(live)) == jnp.argmax(live), product.sum(), 0))
 
-
-def _differentiable(rule: Rule, batch: Batch) -> Summary:
-    targets = tuple(source.targets for source in batch.sources)
-    sources = tuple(dataclasses.replace(source, targets={}) for source in batch.sources)
-    names = [tuple(group) for group in targets]
-    # The two rules are traced later, perhaps outside the caller's `default_matmul_precision`.
-    precision = functools.partial(jax.default_matmul_precision, jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
-
-    def zeros(batch: Batch, dtypes: Grads) -> Grads:
-        return tuple(
-            {name: jnp.zeros_like(source.arrays[name], like.dtype) for name, like in group.items()}
-            for source, group in zip(batch.sources, dtypes, strict=True)
-        )
-
-    @jax.custom_vjp
-    def run(targets: Grads, batch: Batch) -> Summary:
-        return rule.forward(batch, tuple({} for _ in targets))[0]
-
-    def run_forward(targets: Any, batch: Any) -> tuple[Summary, Any]:
-        values, batch = custom_vjp_primal_tree_values((targets, batch))
-        dtypes = tuple({k: jnp.zeros(0, x.value.dtype) for k, x in group.items() if x.perturbed} for group in targets)
-        with precision():
-            summary, saved = rule.forward(batch, zeros(batch, dtypes))
-        summary = _first_order(summary, values)
-        return summary, (batch, dtypes, summary, saved)
-
-    def run_backward(residuals: Any, cotangents: Summary) -> tuple[Any, None]:
-        batch, dtypes, summary, saved = residuals
-        cotangents = jax.tree.map(lambda ct: None if isinstance(ct, SymbolicZero) else ct, cotangents)
-        cotangents = _first_order(cotangents, None)
-        with precision():
-            grads = rule.backward(with_cotangents(batch, summary, cotangents), zeros(batch, dtypes), saved)
-        return tuple({k: group.get(k) for k in keys} for group, keys in zip(grads, names, strict=True)), None
-
-    run.defvjp(run_forward, run_backward, symbolic_zeros=True)
-    return run(targets, lax.stop_gradient(dataclasses.replace(batch, sources=sources)))
+    map_parts(add, gradients, tangents)
+    return where_rows(live, functools.reduce(jnp.add, terms), 0) if terms else None
 
 
-@jax.custom_jvp
-def _first_order(result: Any, inputs: Any) -> Any:
-    """The rules read their inputs as constants, so an outer derivative would silently be zero."""
-    return result
+def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list:
+    batch, summary, jacobian, tangents = call.unflatten([x.aval if ad.is_undefined_primal(x) else x for x in leaves])
+    given = jax.tree.unflatten(call.results, [None if isinstance(ct, ad.Zero) else ct for ct in cotangents])
+    gradients: list = [None] * len(jax.tree.leaves(tangents))
+    if jax.tree.leaves(given):
+        jacobian = jacobian if jacobians.covers(jacobian, given) else {}
+        batch = with_cotangents(batch, summary, given)
+        gradients = jax.tree.leaves(bind(backward_p, call.spec, tangents, batch, jacobian))
+    linear = list(map(ad.is_undefined_primal, leaves))
+    padded = [None] * (len(leaves) - len(gradients)) + gradients
+    return [gradient if is_linear else None for gradient, is_linear in zip(padded, linear, strict=True)]
 
 
-@_first_order.defjvp
-def _(primals: Any, tangents: Any) -> Any:
-    raise TypeError("jlogp's functions have first derivatives only; jlogp.reference can be differentiated to any order")
+def _drop_unused_jacobian(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    """When the backward pass turns out to need the tiles again, the forward pass saves the Jacobian's matmul."""
+    eqn = next(x for x in others if isinstance(x, JaxprEqn))  # Its place differs between versions of JAX.
+    call: Call = eqn.params["call"]
+    count = len(jax.tree.leaves(call.like[0]))
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    if not any(used[count:]):
+        call = Call(call.spec, call.arguments, jax.tree.structure((call.like[0], {})), call.types[:count])
+        eqn = eqn.replace(params={"call": call}, outvars=eqn.outvars[:count])
+    return [True] * len(eqn.invars), eqn
 
 
-def _sweep(job: Job, batch: Batch, zeros: Grads) -> tuple[Summary, Jacobian | fused.Guess]:
-    kernel = _kernel(job)
-    if batch.predict is not None and batch.sources[0].has_matrix and any(split(batch, zeros)[1]):
-        return (kernel.predicting if kernel else fused.forward)(job, batch, zeros)
-    names, run = tuple(map(tuple, zeros)), kernel.forward if kernel else forward
-    return run(job, batch, partials(job.statistic, names) if _head_is_frozen(job, batch, zeros) else ())
+def _differentiable(summary: Summary) -> Summary:
+    """Without the peaks and the ids, which are constants to autodiff."""
+    return Summary(tuple(m._replace(peak=None) for m in summary.moments), summary.picked)
 
 
-def _head_is_frozen(job: Job, batch: Batch, zeros: Grads) -> bool:
-    """Whether every gradient asked for is a row's own, so that the forward sweep can accumulate it."""
-    rows, columns = split(batch, zeros)
-    heads = [source for source, group in zip(batch.sources, rows, strict=True) if group]
-    few_picks = batch.ids is None or is_few(batch.ids.shape[1], batch.sources[0])
-    if batch.sources[0].head_fn is not None:
-        return job.relative and not any(columns)
-    return not any(columns) and few_picks and all(source.has_matrix for source in heads)
+def _typed_like(x: Array, tree: Any) -> Any:
+    return jax.tree.map(lambda like: jnp.zeros_like(x, like.dtype, shape=like.shape), tree)
 
 
-def _sweep_back(job: Job, batch: Batch, zeros: Grads, jacobian: Jacobian | fused.Guess) -> Grads:
-    exact = functools.partial(kernel.backward if (kernel := _kernel(job)) else backward, job, batch, zeros)
-    if isinstance(jacobian, fused.Guess):
-        return fused.backward(batch, zeros, jacobian, exact)
-    sums = batch.cotangents.moments
-    if not jacobian or (not job.statistic.score_is_loss and any(ct.weighted is not None for ct in sums)):
-        return exact()
-    grads = tuple(dict(group) for group in zeros)
-    for i, group in enumerate(grads):
-        for name in group:
-            terms = [(getattr(sums[p.of], p.field), x) for p, x in jacobian.items() if (p.source, p.name) == (i, name)]
-            if terms := [(ct, x) for ct, x in terms if ct is not None]:
-                group[name] = _weighted_sum(batch.live, *zip(*terms, strict=True))
-    return _take_back(batch, grads, None) if batch.ids is not None and batch.sources[0].has_matrix else grads
-
-
-def _weighted_sum(live: Array, weights: Sequence[Array], derivatives: Sequence[Array]) -> Array:
-    def rows(first: Array, cut: Cut) -> Array:
-        terms = [scale_rows(cut(weight), cut(x)) for weight, x in zip(weights, [first, *derivatives[1:]], strict=True)]
-        return where_live(cut(live), sum(terms[1:], terms[0]), jnp.zeros((), first.dtype))
-
-    return rewrite_rows(rows, derivatives[0], len(live))
-
-
-def _take(batch: Batch, zeros: Grads) -> tuple[Summary, None]:
-    assert batch.ids is not None
-    return Summary((), sparse.forward(batch, batch.ids), None), None
-
-
-def _take_back(batch: Batch, zeros: Grads, saved: None) -> Grads:
-    assert batch.ids is not None
-    return zeros if batch.cotangents.picked is None else sparse.backward(batch, batch.ids, zeros)
+ad.primitive_jvps[sweep_p] = _sweep_jvp
+ad.primitive_transposes[tangent_p] = _tangent_transpose
+partial_eval.dce_rules[forward_p] = _drop_unused_jacobian

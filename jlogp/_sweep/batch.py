@@ -1,60 +1,131 @@
-"""What a sweep reads, and how it is cut down to a tile."""
+"""The arrays that a sweep reads, and how they are cut down to a tile."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jlogp._sweep.bfloat16 import move
-from jlogp._sweep.source import Arrays, Source
+from jlogp._base.bfloat16 import move
+from jlogp._logits.heads import STATIC, Head, Role, map_parts, parts
 
-Grads = tuple[Arrays, ...]  # One dict for each source.
+T = TypeVar("T")
+
+
+class Tokens(NamedTuple):
+    """A call's per-token arrays. Each begins with the tokens' shape, or with part of it until it is spread."""
+
+    live: Any = None  # Whether the token counts.
+    temperature: Any = None  # It divides the logits. None stands for 1.
+    labels: Any = None
+    ids: Any = None  # [..., K] tokens to pick, negative for none. In a sweep they are columns of this device.
+    extras: Any = None  # Any pytree that the function needs besides.
+    noise: Any = None  # Random numbers. Unlike the rest, they may differ between the devices that share a token.
+
+
+class Inputs(NamedTuple):
+    """What a sweep can be differentiated in. Gradients and tangents have this structure, with None for a zero."""
+
+    heads: tuple[Any, ...]
+    temperature: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Padding:
+    """Which columns hold a token."""
+
+    is_token: Any
+
+    def roles(self) -> "Padding":
+        return Padding(Role(False, 1, -1))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Everything that a sweep reads. Cut down to a block of rows or a window of columns, it is still a Batch."""
+    """One device's heads and tokens, with a single token axis. Cut down to some rows and columns, it is a tile."""
 
-    sources: tuple[Source, ...]
-    live: Array  # [N]
-    ids: Array | None = None  # [N, K] columns of the first source to pick; negative for none
-    given: Any = None  # [N, ...] constants for the statistic
-    cotangents: Any = None  # [N, ...] in the backward pass
-    predict: Any = None  # A pytree function from the summary to its likely cotangents.
-
-    @property
-    def size(self) -> int:
-        return self.sources[0].size
+    heads: tuple[Head, ...]
+    tokens: Tokens
+    padding: Padding | None
+    dtype: Any = dataclasses.field(metadata=STATIC)  # Of all sums.
+    cotangents: Any = None  # A `Summary` of them, but with the true peaks.
+    tangents: Inputs | None = None
 
     @property
-    def dtype(self) -> jnp.dtype:
-        return self.sources[0].dtype
+    def live(self) -> Array:
+        return self.tokens.live
+
+    @property
+    def ids(self) -> Any:
+        return self.tokens.ids
+
+    @property
+    def rows(self) -> int:
+        return len(self.live)
+
+    @property
+    def columns(self) -> int:
+        return self.heads[0].columns
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.heads, self.tokens.temperature)
+
+    def replace(self, **changes: Any) -> "Batch":
+        return dataclasses.replace(self, **changes)
+
+    def with_tokens(self, **changes: Any) -> "Batch":
+        return self.replace(tokens=self.tokens._replace(**changes))
 
     def take_rows(self, index: Array) -> "Batch":
         """The rows at `index`. One past the end gives a row that is not live."""
-        rows = [source.rows for source in self.sources], self.ids, self.given, self.cotangents
-        source_rows, *others = jax.tree.map(lambda x: move(gather_rows, index, x), rows)
-        return Batch(tuple(map(Source.with_rows, self.sources, source_rows)), index < len(self.live), *others)
+        rows = map_parts(lambda x, role: move(gather_rows, index, x) if role.tokens else x, self)
+        return rows.with_tokens(live=index < self.rows)
 
     def window(self, step: Array | int, width: int) -> tuple["Batch", Array | int]:
-        """Window number `step` and its first column. The last overlaps the one before it, so nothing is padded."""
-        start = jnp.minimum(step * width, self.size - width) if self.size % width else step * width
-        skip = step * width - start
+        """Window number `step`, and its first column.
+
+        The last window overlaps the one before it, so that nothing is padded. Its repeated columns count as padding.
+        """
+        start = jnp.minimum(step * width, self.columns - width) if self.columns % width else step * width
+        tile = (self if width == self.columns else slice_columns(self, start, width)).without_padding()
+        if self.columns % width:
+            is_new = jnp.arange(width) >= step * width - start
+            tile = tile.replace(padding=Padding(is_new if tile.padding is None else is_new & tile.padding.is_token))
         ids = None if self.ids is None else jnp.where(self.ids >= step * width, self.ids - start, -1)
-        sources = tuple(source.window(start, width, skip) for source in self.sources)
-        return dataclasses.replace(self, sources=sources, ids=ids), start
+        return tile.with_tokens(ids=ids), start
+
+    def without_padding(self) -> "Batch":
+        """With ones in the padding columns of the head: a NaN there would reach other gradients as `0 * NaN`."""
+        if (padding := self.padding) is None:
+            return self
+
+        def clear(x: Array, role: Role) -> Array:
+            if role.tokens or role.vocab is None:
+                return x
+            is_token = padding.is_token.reshape([-1 if i == role.vocab else 1 for i in range(-x.ndim, 0)])
+            return jnp.where(is_token, x, jnp.ones((), x.dtype))
+
+        return self.replace(heads=map_parts(clear, self.heads), tangents=map_parts(clear, self.tangents))
 
 
-def zero_sums(batch: Batch, like: Grads) -> Grads:
-    """Accumulators for the gradients of the arrays named in `like`."""
-    return tuple(
-        {name: jnp.zeros_like(source.arrays[name], source.dtype) for name in names}
-        for source, names in zip(batch.sources, like, strict=True)
-    )
+def slice_columns(tree: T, start: Array | int, width: int) -> T:
+    def cut(x: Array, role: Role) -> Array:
+        if (axis := role.vocab) is None:
+            return x
+        return move(lambda i, x: lax.dynamic_slice_in_dim(x, i, width, axis % x.ndim), start, x)
+
+    return map_parts(cut, tree)
 
 
 def gather_rows(index: Array, x: Array) -> Array:
     return x.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def has_few_picks(batch: Batch) -> bool:
+    """Whether gathering each row's picked columns beats a matmul over all of them, whose operands are reused."""
+    holds_logits = any(role.tokens and role.vocab is not None for _, role in parts(batch.heads[0]))
+    return not holds_logits and batch.ids.shape[1] <= max(batch.columns // 64, 64)

@@ -18,7 +18,7 @@ class Moments(NamedTuple):
     The same tuple holds the sums' derivatives and cotangents, with None for one that is zero.
     """
 
-    peak: Array
+    peak: Any
     total: Any  # sum(e)
     weighted: Array | None  # sum(e * score), where the statistic has a score
 
@@ -32,7 +32,7 @@ class Statistic:
     # Whether the score is usually differentiated, and so worth a matmul before anyone asks for its gradient.
     score_is_loss: ClassVar[bool] = False
 
-    def scores(self, shifted: Sequence[Array], peaks: Sequence[Array], given: Any) -> list[Array | None]:
+    def scores(self, shifted: Sequence[Array], peaks: Sequence[Array], extras: Any) -> list[Array | None]:
         """Each distribution's score for each column of `shifted = z - peak`."""
         return [_combine(slopes, shifted) for slopes in self.slopes]
 
@@ -47,6 +47,9 @@ class Entropy(Statistic):
 
     def weigh(self, shifted: Array, score: Array) -> Array:
         return entropy_terms(shifted, jnp.exp(shifted))
+
+
+ENTROPY = Entropy()
 
 
 def _combine(slopes: tuple[int, ...] | None, values: Sequence[Array]) -> Array | None:
@@ -90,7 +93,7 @@ def add(a: Sequence[Moments], b: Sequence[Moments]) -> tuple[Moments, ...]:
 
 
 def absorb(
-    statistic: Statistic, moments: Sequence[Moments], logits: Sequence[Array], given: Any
+    statistic: Statistic, moments: Sequence[Moments], logits: Sequence[Array], extras: Any
 ) -> tuple[Moments, ...]:
     """Merge one tile of each distribution's logits into the moments."""
     peaks = [
@@ -101,7 +104,7 @@ def absorb(
     # The barrier gives `total` an exponential of its own, so its bits never depend on what else is computed.
     totals = [reduce_rows(jnp.exp(x), lax.add, 0) for x in shift(logits, lax.optimization_barrier(peaks))]
     shifted = shift(logits, peaks)
-    scores = statistic.scores(shifted, peaks, given)
+    scores = statistic.scores(shifted, peaks, extras)
     weighted = [
         None if score is None else reduce_rows(statistic.weigh(x, score), lax.add, 0)
         for x, score in zip(shifted, scores, strict=True)
@@ -140,7 +143,7 @@ def shift(logits: Sequence[Array], peaks: Sequence[Array]) -> list[Array]:
 
 
 def cotangent(
-    statistic: Statistic, index: int, logits: Sequence[Array], cotangents: Sequence[Moments], given: Any
+    statistic: Statistic, index: int, logits: Sequence[Array], cotangents: Sequence[Moments], extras: Any
 ) -> Array:
     """The gradient of distribution `index`'s logits. `cotangents` hold the true peaks, and None for an unused sum."""
     peaks = [ct.peak for ct in cotangents]
@@ -149,10 +152,18 @@ def cotangent(
     dz = jnp.zeros_like(shifted[index])
     if d_total is not None:
         dz += d_total[:, None] * jnp.exp(shifted[index])
-    if d_weighted is not None and (score := statistic.scores(shifted, peaks, given)[index]) is not None:
+    if d_weighted is not None and (score := statistic.scores(shifted, peaks, extras)[index]) is not None:
         finite = jnp.abs(score) < jnp.inf  # The Hopper kernel has no `isfinite`.
         dz += d_weighted[:, None] * jnp.where(finite, jnp.exp(shifted[index]) * score, 0)
     for ct, slopes, x in zip(cotangents, statistic.slopes, shifted, strict=True):
         if ct.weighted is not None and slopes is not None and slopes[index]:
             dz += (slopes[index] * ct.weighted)[:, None] * jnp.exp(x)
     return dz
+
+
+def unfused(product: Array) -> Array:
+    """Keeps a product from fusing with the next sum, which a CPU rounds once where other uses see it rounded twice.
+
+    Otherwise `z * c - max(z * c)` need not be 0 at the peak, and bits depend on what else is computed.
+    """
+    return jnp.where(product == jnp.inf, jnp.nan, product)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp._api.logprobs import take_logits
+from jlogp._logits.head_fn import Function
+from jlogp._logits.heads import innermost
 from jlogp._logits.lazy import LazyLogits, Logits
 from jlogp.constrained.model import Head, materialize, replicated, vary_by_row
 from jlogp.constrained.trie import TokenTrie
@@ -48,7 +50,7 @@ class Chooser(NamedTuple):
     def choose(self, logits: Logits, node: Array, wanted: Array) -> tuple[Array, Array]:
         """A child of `node` and its log-prob among the children, for the `wanted` rows; the rest keep `node`."""
         counts = jnp.where(wanted, self.trie.nodes.num_children[node], 0)
-        if isinstance(logits, LazyLogits) and logits.head_fn is not None:  # It has no way to compute a few columns.
+        if isinstance(logits, LazyLogits) and isinstance(innermost(logits.head), Function):  # It needs all columns.
             array, head = materialize(logits, self.head)
             return self._replace(head=head).choose(array, node, wanted)
         few = functools.partial(self._race, logits, self.head, node, counts, FEW)

@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jlogp._base.closures import jit_with_captured_arguments
-from jlogp._base.shapes import as_array, check_per_token, check_shape, first_offender
+from jlogp._base.shapes import as_array, check_per_token, check_shape, first_offender, result_dtype
 from jlogp._logits.layout import VocabLayout
-from jlogp._logits.lazy import Logits, result_dtype
+from jlogp._logits.lazy import Logits
 from jlogp.constrained.choice import Chooser
 from jlogp.constrained.model import (
     Head,

@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jlogp._api.call import request
+from jlogp._api.call import checked_call
 from jlogp._base.axes import as_axes, as_spec, mesh_of, vary, varying_axes
 from jlogp._base.shapes import check_shape, first_offender
 from jlogp._logits.layout import VocabLayout
-from jlogp._logits.lazy import LazyLogits, Logits, explicit_layout
+from jlogp._logits.lazy import LazyLogits, Logits, as_head
+from jlogp._logits.tokens import explicit_layout
 from jlogp.constrained.trie import TokenTrie
 
 StepFn = Callable[[Any, Array, Array], tuple[Logits, Any]]
@@ -31,7 +32,7 @@ class Head(NamedTuple):
 
 
 def count_tokens(logits: Logits, head: Head) -> int:
-    return request({"vocab_size": head.vocab_size, "vocab_axis": head.vocab_axis}, logits=logits).token_count
+    return checked_call({"vocab_size": head.vocab_size, "vocab_axis": head.vocab_axis}, logits=logits).spec.token_count
 
 
 def call_overhead(batch: int) -> float:
@@ -66,7 +67,7 @@ def as_pytree(step_fn: StepFn) -> StepFn:
 
 def call(step_fn: StepFn, state: Any, tokens: Array, valid: Array, like: Logits, head: Head) -> tuple[Logits, Any]:
     """`step_fn` on a block. `like` are the prompt's logits: the block's rows are sharded as theirs are."""
-    rows = as_spec(*explicit_layout(like)[0])
+    rows = as_spec(*explicit_layout(as_head("logits", like))[0])
     copy = jax.tree.map(lambda leaf: leaf, state)  # It may update a dict or an NNX module in place.
     result = step_fn(copy, _reshard(tokens, like, rows), _reshard(valid, like, rows))
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], _KINDS_OF_LOGITS)):

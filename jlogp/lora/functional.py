@@ -16,7 +16,7 @@ from jlogp._logits.adapters import LoRAWeights
 from jlogp._logits.lazy import LazyLogits, lazy_logits
 from jlogp.lora.factors import scale_of
 from jlogp.lora.projection import Projection
-from jlogp.lora.sharding import jit_outside_shard_map, sharded_like
+from jlogp.lora.sharding import sharded_like
 from jlogp.lora.update import Stack, check_adapter_ids, low_rank_update, take
 from jlogp.lora.vocabulary import Vocabulary
 
@@ -91,7 +91,7 @@ def head_logits(
     return lazy_logits(hidden, **weights, **options, lora=lora)
 
 
-@jit_outside_shard_map
+@functools.partial(jax.jit, static_argnums=0)
 def _add_to_embedding(vocabulary: Vocabulary, y: Array, tokens: Array, adapters: Adapters, kept: Array | None) -> Array:
     check_per_token("adapter_ids", adapters.ids, tokens.shape)
     (a, b, scale), ids = adapters.stacked(), adapters.ids

@@ -173,6 +173,7 @@ class LoRAEmbed(LoRALayer):
     Args:
         vocab_size: The number of tokens in a padded table, or the `VocabLayout` of its rows.
         vocab_axis: The mesh axis that splits the rows. With Explicit axes it is read from the table.
+        vocab_grad: Which gradient goes through `vocab_axis` under `pmap` or `check_vma=False`: "whole" or "jax".
     """
 
     def __init__(
@@ -182,13 +183,18 @@ class LoRAEmbed(LoRALayer):
         *,
         vocab_size: int | VocabLayout | None = None,
         vocab_axis: str | tuple[str, ...] | None = None,
+        vocab_grad: str | None = None,
         **options: Unpack[Options],
     ):
         if not isinstance(base, nnx.Embed):
             raise TypeError(f"LoRAEmbed wraps an nnx.Embed, not {type(base).__name__}.")
         check_plain("LoRAEmbed", base, "__call__", bases.KNOWN)
         inherited = bases.vocabulary_of(base)
-        self.vocabulary = Vocabulary(inherited.size if vocab_size is None else vocab_size, vocab_axis or inherited.axis)
+        self.vocabulary = Vocabulary(
+            inherited.size if vocab_size is None else vocab_size,
+            vocab_axis or inherited.axis,
+            vocab_grad or inherited.grad,
+        )
         token_count(self.vocabulary.size, base.embedding.shape[-2])
         super().__init__(base, rank, **options)
 

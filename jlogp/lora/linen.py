@@ -86,11 +86,12 @@ class LoRAEmbed(_LoRALayer):
 
     vocab_size: int | VocabLayout | None = None
     vocab_axis: str | tuple[str, ...] | None = None
+    vocab_grad: str | None = None
 
     @nn.compact
     def __call__(self, inputs: Array, *, adapter_ids: ArrayLike | None = None, deterministic: bool = False) -> Array:
         self._check_base(self.base, "__call__", nn.Embed)
-        vocabulary = Vocabulary(self.vocab_size, self.vocab_axis)
+        vocabulary = Vocabulary(self.vocab_size, self.vocab_axis, self.vocab_grad)
         rows = vocabulary.lookup(self.base.embedding, inputs)
         (y,) = self.base.promote_dtype(rows, dtype=self.base.dtype, inexact=False)
         adapters = self._adapters(self.base, "embedding", KERNEL, adapter_ids)

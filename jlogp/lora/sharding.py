@@ -20,12 +20,6 @@ def sharded_like(y: Array, fn: Callable[..., Array]) -> Callable[..., Array]:
     return functools.partial(automatic, fn, mesh_of(y), jax.typeof(y).sharding.spec)
 
 
-def jit_outside_shard_map(fn: Callable[..., Array]) -> Callable[..., Array]:
-    """`jit` with a static first argument. Under `pmap`, `mesh.unchecked` refuses a gradient through a `jit`."""
-    jitted = jax.jit(fn, static_argnums=0)
-    return lambda *args: (fn if jax.sharding.get_abstract_mesh().manual_axes else jitted)(*args)
-
-
 def parameter_like(
     weight: nnx.Variable, value: ArrayLike, respec: Respec = tuple, kind: type[nnx.Variable] | None = None
 ) -> nnx.Variable:

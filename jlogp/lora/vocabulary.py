@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jlogp._base.axes import Axes, as_axes, automatic, explicit_axes, mesh_of
 from jlogp._base.shapes import first_offender
 from jlogp._logits.layout import VocabLayout, token_count
-from jlogp._mesh.unchecked import no_grad_inside
+from jlogp._mesh.gradients import check_vocab_grad, replicated_result
 from jlogp.lora.sharding import sharded_like
 
 
@@ -22,6 +22,10 @@ from jlogp.lora.sharding import sharded_like
 class Vocabulary:
     size: int | VocabLayout | None = None  # None: every row is a token
     axis: str | tuple[str, ...] | None = None
+    grad: str | None = None  # The option `vocab_grad`.
+
+    def __post_init__(self) -> None:
+        check_vocab_grad(self.grad)
 
     def rows_of_tokens(self, rows: int) -> np.ndarray:
         """The row of each token id, in a table of this many rows."""
@@ -47,7 +51,7 @@ class Vocabulary:
             raise ValueError(f"Token id {bad} is outside the vocabulary of {size} tokens.")
         if is_shard:
             index = self.index(tokens, rows)
-            return _nan_outside(index, _take_from_shards(axes, table, index, adapter_ids))
+            return _nan_outside(index, _take_from_shards(axes, self.grad, table, index, adapter_ids))
         return _lookup(self, axes, getattr(out_sharding, "spec", out_sharding), table, tokens, adapter_ids)
 
     def index(self, tokens: Array, rows: int) -> Array:
@@ -70,7 +74,7 @@ def _lookup(
         if not axes:
             return _nan_outside(index, _take(table, index, ids))
         specs = P(*[None] * (table.ndim - 2), axes), P(), P()
-        take = functools.partial(_take_from_shards, axes)
+        take = functools.partial(_take_from_shards, axes, "jax")
         take = jax.shard_map(take, in_specs=specs, out_specs=P(), axis_names=set(axes))
         return _nan_outside(index, take(table, index, ids))
 
@@ -88,10 +92,11 @@ def _take(table: Array, index: Array, adapter_ids: Array | None) -> Array:
     return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def _take_from_shards(axes: Axes, shard: Array, index: Array, adapter_ids: Array | None) -> Array:
+def _take_from_shards(
+    axes: Axes, vocab_grad: str | None, shard: Array, index: Array, adapter_ids: Array | None
+) -> Array:
     """Each device gives the rows that it holds, and zeros for the rest."""
     rows = _take(shard, index - lax.axis_index(axes) * shard.shape[-2], adapter_ids)
     # XLA's CPU compiler aborts on a bf16 psum where only some axes are manual.
     total = lax.psum(rows.astype(jnp.promote_types(rows.dtype, jnp.float32)), axes)
-    cause = "nothing shows whether a device has all of an embedding's gradient, or its own part"
-    return no_grad_inside(total, axes, cause).astype(shard.dtype)
+    return replicated_result(total, axes, vocab_grad).astype(shard.dtype)

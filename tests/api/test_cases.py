@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jlogp
+from tests.tiles import tiny
 
 INF = np.inf
 
@@ -20,9 +21,8 @@ def as_head(z):
 
 
 @pytest.fixture(params=["array", "lazy", "sharded"])
-def stats(request, set_tiles):
+def stats(request):
     """`stats(z, label)` gives the statistics of one row, and their Jacobians."""
-    set_tiles(columns=2)
     wrap = as_array if request.param == "array" else as_head
 
     def stats(z, label, **options):
@@ -34,7 +34,7 @@ def stats(request, set_tiles):
                 ),
                 options | {"vocab_axis": "tp"},
             )
-        fn = lambda z: (jlogp.token_stats(wrap(z), label, **options),) * 2
+        fn = lambda z: (jlogp.token_stats(wrap(z), label, implementation=tiny(columns=2), **options),) * 2
         return jax.device_get(jax.jit(jax.jacrev(fn, has_aux=True))(z))[::-1]
 
     return stats
@@ -110,15 +110,18 @@ def test_temperature_gradient_with_a_banned_token():
 
 
 @pytest.mark.parametrize("head", ["kernel", "head_fn"])
-def test_gradient_is_not_rounded_at_every_chunk(head, set_tiles):
-    set_tiles(8, 2)
+def test_gradient_is_not_rounded_at_every_chunk(head):
     row, kernel = jnp.array([0.7, -1.3], jnp.bfloat16), jnp.array([[0.1, 0.9, -0.4], [1.1, 0.3, 0.2]], jnp.bfloat16)
 
     def grad(rows):
         lazy = lambda w: jlogp.lazy_logits(
             jnp.tile(row, (rows, 1)), **{head: w if head == "kernel" else lambda x: x @ w}
         )
-        return np.float32(jax.grad(lambda w: jlogp.token_logprobs(lazy(w), np.ones(rows, int)).sum())(kernel))
+        return np.float32(
+            jax.grad(lambda w: jlogp.token_logprobs(lazy(w), np.ones(rows, int), implementation=tiny(8, 2)).sum())(
+                kernel
+            )
+        )
 
     np.testing.assert_array_equal(grad(1024), 1024 * grad(1))
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jlogp
+from jlogp._backends.xla import plan
 from tests.api.test_divergences import check_divergence
 from tests.api.test_loss import check_loss, regularised
 from tests.api.test_sampling import check_top
@@ -64,7 +65,7 @@ CHOICES = {
 
 @settings(max_examples=16)
 @given(rng=st.randoms(use_true_random=True))
-def test_any_combination(set_tiles, rng):
+def test_any_combination(rng):
     problem = Problem(
         tokens=(2, 6), columns=40, seed=rng.randrange(100), **{k: rng.choice(v) for k, v in CHOICES.items()}
     )
@@ -77,6 +78,8 @@ def test_any_combination(set_tiles, rng):
             problem = dataclasses.replace(
                 problem, vocab_size=dataclasses.replace(problem.vocab_size, num_shards=layout.axes["tp"])
             )
-    set_tiles(rng.choice([2, 4, 64]), rng.choice([3, 8, 64]), rng.random() < 0.4)
+    problem = problem.tiled(
+        rng.choice([2, 4, 64]), rng.choice([3, 8, 64]), plan.GPU if rng.random() < 0.4 else plan.CPU
+    )
     print(name, problem, layout, explicit, how["wrt"])
     CHECKS[name](problem, **how)

@@ -7,6 +7,7 @@ import pytest
 
 import jlogp
 from tests.oracle import Problem, assert_matches, expected, value_and_grads
+from tests.tiles import tiny
 
 
 def plain_kl(p, q):
@@ -34,7 +35,7 @@ def check_divergence(name, p, q_head, wrt=None, place=lambda params: params, **o
     def of_q(params):
         return {k[2:]: x for k, x in params.items() if k.startswith("q_")}
 
-    run = lambda x: ours(p.logits(x), q.logits(of_q(x)), **p.options(x), **options)
+    run = lambda x: ours(p.logits(x), q.logits(of_q(x)), **p.options(x) | options)
     wanted = expected(lambda x: plain(p.full(x), q.full(of_q(x), x.get("temperature"))), both(False), p.mask, wrt)
     assert_matches(jax.jit(lambda x: value_and_grads(run, x, wrt))(place(both(True))), wanted, both(True))
 
@@ -49,21 +50,21 @@ def check_divergence(name, p, q_head, wrt=None, place=lambda params: params, **o
         ("head_fn", "array", None),
     ],
 )
-def test_against_plain_autodiff(name, p_head, q_head, wrt, set_tiles):
-    set_tiles()
+def test_against_plain_autodiff(name, p_head, q_head, wrt):
     check_divergence(
-        name, Problem(p_head, bias=True, softcap=4.0, temperature=1, masked=True, vocab_size=30), q_head, wrt
+        name, Problem(p_head, bias=True, softcap=4.0, temperature=1, masked=True, vocab_size=30).tiled(), q_head, wrt
     )
 
 
 @pytest.mark.parametrize("name", DIVERGENCES)
 @pytest.mark.parametrize("ban", [-np.inf, np.finfo(np.float32).min])
-def test_banned_tiles(name, ban, set_tiles):
-    set_tiles(columns=2)
+def test_banned_tiles(name, ban):
     ours, plain = DIVERGENCES[name]
     p, q, bias = np.float32([0.5, 0, 1]), np.float32([1, 2, 0]), np.float32([ban, ban, 0, 0, ban, 0, ban, ban])
     lazy = lambda z: jlogp.lazy_logits(z, kernel=np.eye(8, dtype=np.float32)[[2, 3, 5]], bias=bias)
-    actual = jax.jit(jax.value_and_grad(lambda p, q: ours(lazy(p), lazy(q)), (0, 1)))(p, q)
+    actual = jax.jit(jax.value_and_grad(lambda p, q: ours(lazy(p), lazy(q), implementation=tiny(columns=2)), (0, 1)))(
+        p, q
+    )
     np.testing.assert_allclose(
         np.hstack(jax.tree.leaves(actual)),
         np.hstack(jax.tree.leaves(jax.value_and_grad(plain, (0, 1))(p, q))),

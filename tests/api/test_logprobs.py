@@ -15,35 +15,30 @@ def test_one_tile(head):
 
 
 @pytest.mark.parametrize("head", HEADS)
-def test_many_tiles(head, set_tiles):
-    set_tiles()
-    check_stats(Problem(head, lora=3, **EVERYTHING))
+def test_many_tiles(head):
+    check_stats(Problem(head, lora=3, **EVERYTHING).tiled())
 
 
 @pytest.mark.parametrize("rows", [4, 64])
 @pytest.mark.parametrize("head", ["kernel", "embedding"])
-def test_frozen_head(head, rows, set_tiles):
-    set_tiles(rows)
-    check_stats(Problem(head, lora=0, **EVERYTHING), "logprobs", wrt=["hidden", "temperature", "a"])
+def test_frozen_head(head, rows):
+    check_stats(Problem(head, lora=0, **EVERYTHING).tiled(rows), "logprobs", wrt=["hidden", "temperature", "a"])
 
 
-def test_frozen_head_fn(set_tiles):
-    set_tiles()
-    problem = Problem("head_fn", lora=0, **EVERYTHING)
+def test_frozen_head_fn():
+    problem = Problem("head_fn", lora=0, **EVERYTHING).tiled()
     ours = lambda logits, **options: jlogp.token_logprobs(logits, problem.labels, **options)
     check(problem, ours, lambda z: plain_stats(z, problem.labels).logprobs, ["hidden", "temperature", "a"])
 
 
 @pytest.mark.parametrize("field", ["entropy", "logsumexp"])
-def test_frozen_head_with_other_statistics(field, set_tiles):
-    set_tiles()
-    check_stats(Problem(masked=True), field, wrt=["hidden"])
+def test_frozen_head_with_other_statistics(field):
+    check_stats(Problem(masked=True).tiled(), field, wrt=["hidden"])
 
 
 @pytest.mark.parametrize(("head", "dtype"), [("array", "bfloat16"), ("embedding", "bfloat16"), ("kernel", "float16")])
-def test_narrow_dtypes(head, dtype, set_tiles):
-    set_tiles()
-    check_stats(Problem(head, dtype=dtype, masked=True))
+def test_narrow_dtypes(head, dtype):
+    check_stats(Problem(head, dtype=dtype, masked=True).tiled())
 
 
 @pytest.mark.parametrize("tokens", [(), (5,), (2, 1, 3), (0,), (2, 0)])
@@ -55,9 +50,8 @@ def test_any_leading_axes(head, tokens):
 @pytest.mark.parametrize(
     ("head", "count"), [("array", 5), ("kernel", 5), ("embedding", 5), ("head_fn", 5), ("kernel", 300)]
 )
-def test_support(head, count, set_tiles):
-    set_tiles()
-    problem = Problem(head, lora=0, **EVERYTHING)
+def test_support(head, count):
+    problem = Problem(head, lora=0, **EVERYTHING).tiled()
     labels, support = problem.labels, problem.ids(count)
     check(
         problem,
@@ -67,9 +61,8 @@ def test_support(head, count, set_tiles):
 
 
 @pytest.mark.parametrize(("head", "wrt"), [("array", None), ("kernel", None), ("embedding", ["hidden"])])
-def test_gather(head, wrt, set_tiles):
-    set_tiles()
-    problem = Problem(head, **EVERYTHING)
+def test_gather(head, wrt):
+    problem = Problem(head, **EVERYTHING).tiled()
     ids = problem.ids(5)
 
     def plain(z):

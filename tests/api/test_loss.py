@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import jlogp
-from jlogp._sweep import autodiff
+from jlogp._backends.xla import Xla, plan
 from tests.oracle import Problem, assert_matches, expected, plain_stats, value_and_grads
+from tests.tiles import tiny
 
 
 def clipped(stats, old, advantage, bonus):
@@ -29,7 +30,7 @@ def check_loss(problem, loss, wrt=None, with_stats=False, place=lambda params: p
     def ours(p):
         loss_fn = lambda *args: loss(*args, p["bonus"])
         arguments = problem.logits(p), labels, p["old"], p["advantage"]
-        total, stats = jlogp.token_loss(loss_fn, *arguments, **problem.options(p), **options)
+        total, stats = jlogp.token_loss(loss_fn, *arguments, **problem.options(p) | options)
         return (total, stats) if with_stats else total
 
     def plain(p):
@@ -42,10 +43,9 @@ def check_loss(problem, loss, wrt=None, with_stats=False, place=lambda params: p
     assert_matches(jax.jit(lambda p: value_and_grads(ours, p, wrt))(params), wanted, params)
 
 
-@pytest.fixture
-def no_second_sweep(monkeypatch):
-    """The backward sweep gives NaN, so only gradients from the forward pass can be right."""
-    monkeypatch.setattr(autodiff, "backward", lambda job, batch, zeros: jax.tree.map(lambda x: x + jnp.nan, zeros))
+class NoSecondSweep(Xla):
+    def backward(self, spec, batch, zeros):
+        raise AssertionError("the gradient should come from the forward pass")
 
 
 @pytest.mark.parametrize(
@@ -60,9 +60,8 @@ def no_second_sweep(monkeypatch):
         (Problem("embedding", masked=True), clipped, ["hidden"]),
     ],
 )
-def test_gradient_comes_from_the_forward_pass(problem, loss, wrt, set_tiles, no_second_sweep):
-    set_tiles()
-    check_loss(problem, loss, wrt)
+def test_gradient_comes_from_the_forward_pass(problem, loss, wrt):
+    check_loss(problem, loss, wrt, implementation=NoSecondSweep(tiny().budget, is_fixed=True))
 
 
 @pytest.mark.parametrize("head", ["array", "head_fn", "kernel"])
@@ -70,19 +69,17 @@ def test_every_kind_of_logits(head):
     check_loss(Problem(head, masked=True), regularised)
 
 
-def test_a_loss_that_mixes_tokens_is_still_exact(set_tiles):
-    set_tiles()
-    check_loss(Problem(masked=True), across_tokens)
+def test_a_loss_that_mixes_tokens_is_still_exact():
+    check_loss(Problem(masked=True).tiled(), across_tokens)
 
 
-@pytest.mark.parametrize("accelerator", [False, True])
-def test_a_sequence_level_loss_that_spans_blocks(accelerator, set_tiles):
-    set_tiles(accelerator=accelerator)
+@pytest.mark.parametrize("platform", [plan.CPU, plan.GPU])
+def test_a_sequence_level_loss_that_spans_blocks(platform):
 
     def gspo(stats, old, advantage, bonus):
         return advantage * jnp.exp((stats.logprobs - old).mean(-1, keepdims=True)) + 0 * old
 
-    check_loss(Problem(tokens=(2, 12)), gspo)
+    check_loss(Problem(tokens=(2, 12)).tiled(platform=platform), gspo)
 
 
 def test_a_divisor_for_each_sequence_leaves_closed_over_gradients_finite():

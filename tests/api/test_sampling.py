@@ -17,9 +17,8 @@ def check_top(problem, k, wrt=None, **kwargs):
 
 
 @pytest.mark.parametrize(("head", "wrt"), [("array", None), ("kernel", None), ("embedding", ["hidden"])])
-def test_top_logprobs(head, wrt, set_tiles):
-    set_tiles()
-    check_top(Problem(head, columns=301, bias=True, temperature=1, masked=True, vocab_size=290), 3, wrt)
+def test_top_logprobs(head, wrt):
+    check_top(Problem(head, columns=301, bias=True, temperature=1, masked=True, vocab_size=290).tiled(), 3, wrt)
 
 
 @settings(max_examples=30)

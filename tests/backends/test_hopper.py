@@ -1,7 +1,6 @@
 """The contract, for the Hopper kernel in Pallas' interpreter. There unwritten memory is NaN, and races are found."""
 
 import functools
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -11,78 +10,58 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jlogp
-from jlogp._api import call as request
-from jlogp._sweep import plan
 from tests.api.test_loss import check_loss, clipped, regularised
 from tests.oracle import Problem, assert_matches, check_stats, expected, plain_stats, value_and_grads
 
 if jax.__version_info__ < (0, 11, 2):
     pytest.skip("the kernel needs jax 0.11.2", allow_module_level=True)
 
+from jlogp._backends.hopper import epilogues
 from jlogp._backends.hopper import kernel as hopper
-from jlogp._sweep import epilogues, mosaic
+from jlogp._backends.hopper.sweeps import Hopper
 
-KERNEL = {"implementation": "mosaic_gpu"}
+# With small tiles, blocks and windows, and so few multiprocessors that each takes several tiles.
+TILING = hopper.Tiling(columns=128, cluster=1, blocks=2, interpret=True)
+BUDGET = Hopper().budget._replace(rows=(128, 128), gradient_window=128 * 64)
+KERNEL = {"implementation": Hopper(BUDGET, tiling=TILING)}
 EVERYTHING = {"bias": True, "softcap": 4.0, "temperature": 2, "masked": True, "vocab_size": 190}
 Bf16Problem = functools.partial(Problem, width=64, columns=201, dtype="bfloat16")
 
 
 @pytest.fixture(autouse=True)
-def interpreter(monkeypatch, capfd):
-    """With small tiles, blocks and windows, and so few multiprocessors that each takes several tiles."""
-    monkeypatch.setattr(hopper, "INTERPRET", True)
-    monkeypatch.setattr(hopper, "H100_MULTIPROCESSORS", 2)
-    monkeypatch.setattr(epilogues, "TILING", hopper.Tiling(columns=128, cluster=1))
-    monkeypatch.setattr(plan, "HOPPER", plan.HOPPER._replace(rows=(128, 128), window=128 * 64, lengths=1))
-    request._run_jitted.clear_cache()
+def no_races(capfd):
     yield
-    request._run_jitted.clear_cache()
     assert "RACE DETECTED" not in capfd.readouterr().out  # jax 0.11 prints a race, and 0.12 raises.
 
 
-@pytest.fixture
-def one_kernel_at_a_time(monkeypatch):
-    """The interpreter takes neither `vmap` nor two devices at once, so call it from the host."""
-    multiply, lock = hopper.multiply, threading.Lock()
-
-    def from_the_host(epilogue, operands, *args, **kwargs):
-        run = jax.jit(lambda operands: multiply(epilogue, operands, *args, **kwargs))
-
-        def call(operands):
-            with lock:
-                return jax.device_get(run(operands))
-
-        results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), run.eval_shape(operands))
-        return jax.pure_callback(call, results, operands, vmap_method="sequential")
-
-    monkeypatch.setattr(hopper, "multiply", from_the_host)
+class NoBackwardSweep(Hopper):
+    def backward(self, spec, batch, zeros):
+        raise AssertionError("the gradient should come from the forward pass")
 
 
-def no_backward_sweep(monkeypatch):
-    monkeypatch.setattr(mosaic, "backward", lambda job, batch, zeros: jax.tree.map(lambda x: x + jnp.nan, zeros))
+FORWARD_ONLY = {"implementation": NoBackwardSweep(BUDGET, tiling=TILING)}
 
 
 def test_every_option():
     check_stats(Bf16Problem("embedding", **EVERYTHING), **KERNEL)
 
 
-def test_the_default_tiling_with_more_steps_than_stages(monkeypatch):
-    monkeypatch.setattr(epilogues, "TILING", hopper.Tiling())
-    monkeypatch.setattr(plan, "HOPPER", plan.ACCELERATOR)
-    check_stats(Bf16Problem("kernel", tokens=(3, 91), width=320, columns=320), **KERNEL)
+def test_the_default_tiling_with_more_steps_than_stages():
+    backend = Hopper(tiling=hopper.Tiling(blocks=2, interpret=True))
+    check_stats(Bf16Problem("kernel", tokens=(3, 91), width=320, columns=320), implementation=backend)
 
 
-def test_a_frozen_head_needs_no_backward_sweep(monkeypatch):
-    no_backward_sweep(monkeypatch)
-    check_stats(Bf16Problem("kernel", tokens=(2, 150), **EVERYTHING), "logprobs", wrt=["hidden"], **KERNEL)
+def test_a_frozen_head_needs_no_backward_sweep():
+    check_stats(Bf16Problem("kernel", tokens=(2, 150), **EVERYTHING), "logprobs", wrt=["hidden"], **FORWARD_ONLY)
 
 
 def test_a_confident_label_and_an_offset_cost_no_second_launch(monkeypatch):
     launches, summarize = [], epilogues.summarize
 
     def counted(*args, **kwargs):
-        jax.debug.callback(lambda: launches.append(None))
-        return summarize(*args, **kwargs)
+        summary, emitted = summarize(*args, **kwargs)
+        count = lambda picked: launches.append(None) or picked
+        return summary._replace(picked=jax.pure_callback(count, summary.picked, summary.picked)), emitted
 
     def total(hidden):
         logits = jlogp.lazy_logits(hidden, kernel=params["matrix"], bias=60.0 * (np.arange(64) == 3) - 300)
@@ -90,15 +69,13 @@ def test_a_confident_label_and_an_offset_cost_no_second_launch(monkeypatch):
 
     monkeypatch.setattr(epilogues, "summarize", counted)
     params = Bf16Problem(tokens=(4,), columns=64).params()
-    jax.block_until_ready(jax.jit(jax.grad(total))(params["hidden"]))
-    jax.effects_barrier()
+    jax.block_until_ready(jax.jit(jax.value_and_grad(total))(params["hidden"]))
     assert len(launches) == 1
 
 
-def test_token_loss_needs_no_backward_sweep(monkeypatch):
-    no_backward_sweep(monkeypatch)
+def test_token_loss_needs_no_backward_sweep():
     problem = Bf16Problem("embedding", tokens=(2, 150), **EVERYTHING)
-    check_loss(problem, clipped, ["hidden", "matrix", "bias"], **KERNEL)
+    check_loss(problem, clipped, ["hidden", "matrix", "bias"], **FORWARD_ONLY)
 
 
 def test_token_loss_of_the_entropy():
@@ -162,23 +139,23 @@ def test_bits_depend_on_neither_the_gradient_nor_the_mask(monkeypatch):
 def test_blocks_past_the_live_rows_are_skipped():
     ones = jnp.ones((384, 64), jnp.bfloat16)
     operands = hopper.Operands(ones, ones[:128], (), (), jnp.int32(129))
-    sums, _ = hopper.multiply(lambda _, z, *__: (z.sum(axis=1), None), operands, 0, epilogues.TILING, approx_math=True)
+    sums, _ = hopper.multiply(lambda _, z, *__: (z.sum(axis=1), None), operands, 0, TILING, approx_math=True)
     np.testing.assert_array_equal(sums[0], np.repeat([64 * 64, 64 * 64, np.nan], 128))
 
 
-def test_a_sharded_vocabulary(one_kernel_at_a_time):
+def test_a_sharded_vocabulary():
     problem = Bf16Problem("kernel", columns=128, masked=True, vocab_size=100)
     params, mesh = problem.params(), jax.make_mesh((2,), ("tp",), axis_types=(jax.sharding.AxisType.Auto,))
 
     @functools.partial(jax.shard_map, mesh=mesh, in_specs=({"hidden": P(), "matrix": P(None, "tp")},), out_specs=P())
     def stats(p):
-        return jlogp.token_stats(problem.logits(p), problem.labels, **problem.options(p), vocab_axis="tp", **KERNEL)
+        return jlogp.token_stats(problem.logits(p), problem.labels, **problem.options(p) | KERNEL, vocab_axis="tp")
 
     wanted = expected(lambda p: plain_stats(problem.full(p), problem.labels), problem.params(False), problem.mask)
     assert_matches(jax.jit(lambda p: value_and_grads(stats, p))(params), wanted, params)
 
 
-def test_vmap(one_kernel_at_a_time):
+def test_vmap():
     problem = Bf16Problem("embedding", columns=64, masked=True)
     params = problem.params()
 

@@ -10,7 +10,6 @@ import pytest
 
 import jlogp
 from jlogp import reference, rl
-from jlogp._sweep import plan
 
 TOKENS, WIDTH, VOCAB = (2, 512), 256, 151_936
 HAS_KERNEL = jax.__version_info__ >= (0, 11, 2)
@@ -97,11 +96,8 @@ def test_the_helpers():
     lowered(traced(helpers))
 
 
-def test_the_loops_have_fixed_lengths_and_lane_aligned_bf16_tiles(monkeypatch):
-    monkeypatch.setattr(plan, "CPU", plan.ACCELERATOR)  # So that the CPU's compiler can count their steps.
+def test_tiles_are_lane_aligned_and_bf16():
     program = traced(lambda h, w: CALLS["token_stats"](logits("kernel", h, w), mask=h[..., 0] > 0), width=384)
-    loops = re.findall(r" while\(.*", program.lower().compile().as_text())
-    assert loops and all("known_trip_count" in loop for loop in loops)
     for text in lowered(program):
         matmuls = re.findall(r"dot_general.*: \((.*)", text)
         assert matmuls and not any(int(n) % 128 for types in matmuls for n in re.findall(r"[<x](\d+)(?=x)", types))

@@ -94,7 +94,8 @@ def test_no_device_gathers_the_table(kind):
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("grad_inside", [True, False])
 def test_embed_inside_the_users_shard_map(check_vma, grad_inside):
-    layer = trained(LoRAEmbed(embed(LAYOUT.padded_size, 4), 2, vocab_size=LAYOUT, vocab_axis="tp"))
+    how = None if check_vma else "whole" if grad_inside else "jax"
+    layer = trained(LoRAEmbed(embed(LAYOUT.padded_size, 4), 2, vocab_size=LAYOUT, vocab_axis="tp", vocab_grad=how))
     graphdef, params, rest = nnx.split(layer, nnx.Param, ...)
     specs = jax.tree.map(lambda x: P("tp") if len(x) == LAYOUT.padded_size else P(), params)
     weights = normal(1, *TOKENS.shape, 4)
@@ -107,10 +108,6 @@ def test_embed_inside_the_users_shard_map(check_vma, grad_inside):
         run = jax.shard_map(jax.value_and_grad(loss), out_specs=(P(), specs), **options)
     else:
         run = jax.value_and_grad(jax.shard_map(loss, out_specs=P(), **options))
-    if grad_inside and not check_vma:  # Through `attend`, its gradient would be a part, and here it is the whole.
-        with pytest.raises(ValueError, match=r"embedding's gradient.*check_vma=True"):
-            jax.eval_shape(run, params)
-        return
     value, grads = jax.jit(run)(params)
     (table, a, b), rows = f64(layer.base.embedding, layer.lora_a, layer.lora_b), LAYOUT.sharded_to_full[TOKENS]
     assert_close(value, ((table + a @ b)[rows] * weights).sum())

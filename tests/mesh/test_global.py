@@ -10,13 +10,14 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jlogp
-from jlogp._mesh import chunks
+from jlogp._backends.xla import plan
 from tests import meshes
 from tests.api.test_divergences import check_divergence
 from tests.api.test_loss import check_loss, regularised
 from tests.api.test_sampling import KEY, assert_frequencies, check_top
 from tests.meshes import SKYRL, TUNIX
 from tests.oracle import Problem, check, check_stats, plain_stats_on
+from tests.tiles import tiny
 
 # With 4 shards the last holds nothing but padding.
 PROBLEM = Problem("kernel", (4, 6), 8, 40, bias=True, softcap=4.0, temperature=1, masked=True, vocab_size=29)
@@ -36,10 +37,8 @@ PROBLEM = Problem("kernel", (4, 6), 8, 40, bias=True, softcap=4.0, temperature=1
         ("SKYRL", "head_fn"),
     ],
 )
-def test_trainers_layouts(layout, head, explicit, set_tiles, monkeypatch):
-    set_tiles(columns=4)
-    monkeypatch.setattr(chunks, "LOGITS_PER_DEVICE", 40)
-    layout, problem = getattr(meshes, layout), dataclasses.replace(PROBLEM, head=head)
+def test_trainers_layouts(layout, head, explicit):
+    layout, problem = getattr(meshes, layout), dataclasses.replace(PROBLEM, head=head).tiled(columns=4)
     place = layout.placer(explicit, head)
     _, grads = check_stats(problem, place=place, vocab_axis=None if explicit else layout.kernel[1])
     for name, x in place(problem.params()).items():
@@ -47,9 +46,8 @@ def test_trainers_layouts(layout, head, explicit, set_tiles, monkeypatch):
 
 
 @pytest.mark.parametrize("explicit", [True, False], ids=["explicit", "auto"])
-def test_frozen_head_with_adapters_in_a_mesh_context(explicit, set_tiles):
-    set_tiles(columns=4)
-    problem = dataclasses.replace(PROBLEM, lora=2)
+def test_frozen_head_with_adapters_in_a_mesh_context(explicit):
+    problem = dataclasses.replace(PROBLEM, lora=2).tiled(columns=4)
     labels, params = problem.labels, TUNIX.placer(explicit, "kernel")(problem.params())
 
     def total(hidden):
@@ -149,10 +147,11 @@ def test_replicated_logits_are_not_shards():
     np.testing.assert_allclose(jlogp.token_logprobs(z, 0, vocab_axis="tp"), -np.log(4), rtol=1e-6)
 
 
-def test_label_meets_another_shards_padding(set_tiles):
-    set_tiles(columns=2)
+def test_label_meets_another_shards_padding():
     kernel = jax.device_put(np.zeros((1, 6)), jax.NamedSharding(jax.make_mesh((2,), ("tp",)), P(None, "tp")))
-    logprobs = jlogp.token_logprobs(jlogp.lazy_logits(np.ones((6, 1)), kernel=kernel), np.arange(6))
+    logprobs = jlogp.token_logprobs(
+        jlogp.lazy_logits(np.ones((6, 1)), kernel=kernel), np.arange(6), implementation=tiny(columns=2)
+    )
     np.testing.assert_allclose(logprobs, -np.log(6), rtol=1e-6)
 
 
@@ -235,6 +234,5 @@ def test_devices_share_the_work_without_vocab_axis():
     assert max(flops(TUNIX), flops(SKYRL, vocab_axis="tp")) < flops(meshes.ONE_DEVICE) / 7
 
 
-def test_an_accelerators_loops_with_one_window(set_tiles):
-    set_tiles(columns=512, accelerator=True)
-    check_stats(PROBLEM, place=TUNIX.placer(True, "kernel"))
+def test_an_accelerators_loops_with_one_window():
+    check_stats(PROBLEM.tiled(columns=512, platform=plan.GPU), place=TUNIX.placer(True, "kernel"))

@@ -28,9 +28,13 @@ def problem_with(head):
     return Problem(head, (2, 9), 8, 40, bias=True, temperature=1, masked=True, vocab_size=29, lora=0)
 
 
-def local_stats(problem, params, labels, mask):
+def local_stats(problem, params, labels, mask, vocab_grad=None):
     return jlogp.token_stats(
-        problem.logits(params), labels, **problem.options(params) | {"mask": mask}, vocab_axis="tp"
+        problem.logits(params),
+        labels,
+        **problem.options(params) | {"mask": mask},
+        vocab_axis="tp",
+        vocab_grad=vocab_grad,
     )
 
 
@@ -42,13 +46,16 @@ def wanted(problem, wrt=None):
 @pytest.mark.parametrize(
     ("head", "wrt"), [("kernel", None), ("kernel", ["hidden"]), ("array", None), ("head_fn", None)]
 )
-def test_grad_outside_shard_map(head, wrt, check_vma, set_tiles):
-    set_tiles(columns=4)
-    problem = problem_with(head)
+def test_grad_outside_shard_map(head, wrt, check_vma):
+    problem = problem_with(head).tiled(columns=4)
     params = problem.params()
     specs = {name: SPECS.get(name, P()) for name in params}, P("dp"), P("dp")
     run = jax.shard_map(
-        lambda *args: local_stats(problem, *args), mesh=mesh(), in_specs=specs, out_specs=P("dp"), check_vma=check_vma
+        lambda *args: local_stats(problem, *args, None if check_vma else "jax"),
+        mesh=mesh(),
+        in_specs=specs,
+        out_specs=P("dp"),
+        check_vma=check_vma,
     )
     actual = jax.jit(lambda p: value_and_grads(lambda p: run(p, problem.labels, problem.mask), p, wrt))(params)
     assert_matches(actual, wanted(problem, wrt), params)
@@ -58,7 +65,8 @@ def test_grad_outside_shard_map(head, wrt, check_vma, set_tiles):
     ("head", "wrap", "check_vma"),
     [
         ("kernel", lambda f: f, False),
-        ("array", lambda f: f, False),
+        ("kernel", jax.jit, False),
+        ("array", jax.checkpoint, False),
         ("kernel", jax.jit, True),
         ("array", jax.checkpoint, True),
     ],
@@ -68,7 +76,7 @@ def test_grad_inside_shard_map(head, wrap, check_vma):
     params = problem.params()
     specs = {name: SPECS.get(name, P()) for name in params}
     specs = {name: P(*(axis if axis == "tp" else None for axis in spec)) for name, spec in specs.items()}
-    stats = wrap(lambda p: local_stats(problem, p, problem.labels, problem.mask))
+    stats = wrap(lambda p: local_stats(problem, p, problem.labels, problem.mask, "whole"))
     run = jax.shard_map(
         lambda p: value_and_grads(stats, p),
         mesh=mesh(1),
@@ -84,7 +92,10 @@ def test_grad_inside_shard_map(head, wrap, check_vma):
 def test_shard_map_over_the_vocabulary_axis_alone(inside, check_vma, kind):
     """The other axis is still free, so jlogp splits the tokens over it."""
     problem = Problem("kernel", (2, 9), 8, 40)
-    specs, stats = {"hidden": P(), "matrix": P(None, "tp")}, lambda p: local_stats(problem, p, problem.labels, None)
+    specs, stats = (
+        {"hidden": P(), "matrix": P(None, "tp")},
+        lambda p: local_stats(problem, p, problem.labels, None, "whole" if inside else "jax"),
+    )
     over_tp = lambda fn, out: jax.shard_map(
         fn, in_specs=(specs,), out_specs=out, axis_names={"tp"}, check_vma=check_vma
     )
@@ -99,9 +110,11 @@ def test_shard_map_over_the_vocabulary_axis_alone(inside, check_vma, kind):
 
 
 def test_vocabulary_parallel_pmap():
-    grad = jax.pmap(jax.grad(lambda z: jlogp.token_logprobs(z, 0, vocab_axis="tp")), "tp")
+    grad = jax.pmap(jax.grad(lambda z: jlogp.token_logprobs(z, 0, vocab_axis="tp", vocab_grad="whole")), "tp")
     np.testing.assert_allclose(np.ravel(grad(np.zeros((2, 2)))), [0.75, -0.25, -0.25, -0.25], rtol=1e-6)
-    outside = jax.grad(lambda z: jax.pmap(lambda z: jlogp.token_logprobs(z, 0, vocab_axis="tp"), "tp")(z).mean())
+    outside = jax.grad(
+        lambda z: jax.pmap(lambda z: jlogp.token_logprobs(z, 0, vocab_axis="tp", vocab_grad="jax"), "tp")(z).mean()
+    )
     np.testing.assert_allclose(np.ravel(outside(np.zeros((2, 2)))), [0.75, -0.25, -0.25, -0.25], rtol=1e-6)
 
 
@@ -109,7 +122,7 @@ def test_vocabulary_parallel_pmap_with_a_head():
     problem = Problem("embedding", columns=40)
     params = problem.params()
     step = lambda h, w: value_and_grads(
-        lambda p: local_stats(problem, p, problem.labels, None), {"hidden": h, "matrix": w}
+        lambda p: local_stats(problem, p, problem.labels, None, "whole"), {"hidden": h, "matrix": w}
     )
     stats, grads = jax.device_get(
         jax.pmap(step, "tp", in_axes=(None, 0))(params["hidden"], params["matrix"].reshape(4, 10, 8))
@@ -118,115 +131,82 @@ def test_vocabulary_parallel_pmap_with_a_head():
     assert_matches((jax.tree.map(lambda x: x[3], stats), grads), wanted(problem), params)
 
 
-def test_head_fn_with_grad_inside_pmap_names_the_fix():
-    def loss(w):
-        return jlogp.token_logprobs(jlogp.lazy_logits(jnp.ones(3), head_fn=lambda x: x @ w), 0, vocab_axis="tp")
-
-    with pytest.raises(ValueError, match="check_vma=True"):
-        jax.pmap(jax.grad(loss), "tp")(np.zeros((2, 3, 2)))
+def lazy_total(hidden, kernel, **options):
+    logits = jlogp.lazy_logits(hidden, kernel=kernel)
+    return jlogp.token_logprobs(logits, np.arange(4), vocab_axis="tp", **options).sum()
 
 
-def lazy_total(hidden, kernel):
-    return jlogp.token_logprobs(jlogp.lazy_logits(hidden, kernel=kernel), np.arange(4), vocab_axis="tp").sum()
+def hand_written_total(hidden, kernel):
+    z = hidden @ kernel
+    mine = np.arange(4)[:, None] == jax.lax.axis_index("tp") * 2 + jnp.arange(2)
+    return (jax.lax.psum((z * mine).sum(1), "tp") - jnp.log(jax.lax.psum(jnp.exp(z).sum(1), "tp"))).sum()
 
 
 HIDDEN, KERNEL = np.random.default_rng(0).normal(size=(2, 4, 4)).astype(np.float32)
+SHARDS = KERNEL.reshape(4, 2, 2).swapaxes(0, 1)
 
 
-@jax.custom_vjp
-def summed_backward(x):
-    return x
+def test_without_vocab_grad_a_gradient_raises_and_explains_both():
+    with pytest.raises(ValueError, match=r"'tp'.*vocab_grad=\"whole\".*vocab_grad=\"jax\""):
+        jax.pmap(jax.grad(lazy_total), "tp", in_axes=(None, 0))(HIDDEN, SHARDS)
+    with pytest.raises(ValueError, match=r"vocab_grad must be None or one of \('whole', 'jax'\)"):
+        lazy_total(HIDDEN, KERNEL, vocab_grad="inside")
 
 
-summed_backward.defvjp(lambda x: (x, None), lambda _, ct: (jax.lax.psum(ct, "tp"),))
+@pytest.mark.parametrize("layer", [jnp.tanh, lambda x: x + jax.lax.ppermute(x, "tp", [(0, 1), (1, 0)])])
+def test_jax_gives_what_a_hand_written_formula_gets(layer):
+    def grads(total):
+        return jax.pmap(jax.grad(lambda x, w: total(layer(x), w), (0, 1)), "tp", in_axes=(None, 0))(HIDDEN, SHARDS)
 
-
-@jax.custom_vjp
-def scaled(x, factor):
-    return x * factor
-
-
-scaled.defvjp(lambda x, factor: (x * factor, factor), lambda factor, ct: (ct * factor, None))
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [summed_backward, jax.checkpoint(summed_backward), lambda x: x + jax.lax.ppermute(x, "tp", [(0, 1), (1, 0)])],
-    ids=["megatron", "remat", "ppermute"],
-)
-def test_hidden_collectives_are_refused(layer):
-    step = jax.pmap(jax.grad(lambda x, kernel: lazy_total(layer(x), kernel)), "tp", in_axes=(None, 0))
-    with pytest.raises(ValueError, match=r"'tp'.*collective.*check_vma=True"):
-        step(HIDDEN, KERNEL.reshape(2, 4, 2))
-
-
-COLLECTIVES = {
-    "all_gather": lambda x: jax.lax.all_gather(x, "tp", tiled=True),
-    "jitted psum": jax.jit(lambda x: jax.lax.psum(jnp.tile(x, (2, 1)), "tp")),
-    "scanned": lambda x: jax.lax.map(lambda row: jax.lax.all_gather(row, "tp"), x).reshape(4, 4),
-}
-
-
-@pytest.mark.parametrize("collective", COLLECTIVES.values(), ids=COLLECTIVES)
-@pytest.mark.parametrize("head", ["lazy", "array"])
-def test_hidden_states_from_a_collective_give_the_right_gradient_or_raise(collective, head):
-    def total(x, kernel):
-        hidden = jnp.tanh(collective(x))
-        if head == "lazy":
-            return lazy_total(hidden, kernel)
-        return jlogp.token_logprobs(hidden @ kernel, np.arange(4), vocab_axis="tp").sum()
-
-    def plain(x):
-        return plain_stats(jnp.tanh(jax.vmap(collective, axis_name="tp")(x.reshape(2, 2, 4))[0]) @ KERNEL, np.arange(4))
-
-    def run(check_vma):
-        specs = P("tp"), P(None, "tp")
-        step = jax.shard_map(jax.grad(total), mesh=mesh(1, 2), in_specs=specs, out_specs=P("tp"), check_vma=check_vma)
-        return jax.jit(step)(HIDDEN, KERNEL)
-
-    np.testing.assert_allclose(run(head == "lazy"), jax.grad(lambda x: plain(x).logprobs.sum())(HIDDEN), atol=1e-5)
-    if head == "lazy":
-        with pytest.raises(ValueError, match=r"'tp'.*collective.*check_vma=True"):
-            run(False)
-
-
-def test_collectives_over_other_axes_and_of_constants_are_allowed():
-    def total(x, kernel):
-        gathered = jax.lax.all_gather(x, "dp", tiled=True)
-        return lazy_total(jax.jit(scaled)(gathered, jax.lax.psum(jax.lax.axis_index("tp"), "tp")), kernel) / 2
-
-    specs = P("dp"), P(None, "tp")
-    step = jax.shard_map(jax.grad(total), mesh=mesh(2, 2), in_specs=specs, out_specs=P("dp"), check_vma=False)
-    plain = jax.grad(lambda x: plain_stats(x @ KERNEL, np.arange(4)).logprobs.sum())
-    np.testing.assert_allclose(jax.jit(step)(HIDDEN, KERNEL), plain(HIDDEN), atol=1e-5)
+    for actual, wanted in zip(
+        grads(lambda *x: lazy_total(*x, vocab_grad="jax")), grads(hand_written_total), strict=True
+    ):
+        np.testing.assert_allclose(actual, wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     "wrap", [jax.jit, jax.checkpoint, lambda f: lambda x, w: jax.lax.map(lambda x: f(x, w), x[None])[0]]
 )
-def test_a_backward_pass_that_jax_would_cache_is_refused(wrap):
-    """It would be reused with `grad` on the other side of `shard_map`, where it is off by the axis's size."""
-    total = wrap(lazy_total)
-    over_tp = lambda fn: jax.shard_map(
-        fn, mesh=mesh(1, 2), in_specs=(P(), P(None, "tp")), out_specs=P(), check_vma=False
+def test_whole_through_a_backward_pass_that_jax_caches(wrap):
+    total = wrap(lambda *args: lazy_total(*args, vocab_grad="whole"))
+    wanted = jax.grad(lambda x: plain_stats(x @ KERNEL, np.arange(4)).logprobs.sum())(HIDDEN)
+    np.testing.assert_allclose(
+        jax.pmap(jax.grad(total), "tp", in_axes=(None, 0))(HIDDEN, SHARDS), [wanted] * 2, atol=1e-5
     )
-    jax.eval_shape(over_tp(total), HIDDEN, KERNEL)
-    for gradient in (over_tp(jax.grad(total)), jax.grad(over_tp(total))):
-        with pytest.raises(ValueError, match=r"'tp'.*jit, remat.*check_vma=True"):
-            jax.eval_shape(gradient, HIDDEN, KERNEL)
+
+
+def test_whole_names_the_fix_for_a_head_fn_that_cannot_be_cut():
+    def loss(w):
+        logits = jlogp.lazy_logits(jnp.ones(3), head_fn=lambda x: jnp.cumsum(x @ w, axis=1))
+        return jlogp.token_logprobs(logits, 0, vocab_axis="tp", vocab_grad="whole")
+
+    with pytest.raises(ValueError, match="check_vma=True"):
+        jax.pmap(jax.grad(loss), "tp")(np.zeros((2, 3, 2)))
+
+
+def test_gathered_hidden_states_under_checked_types():
+    def total(x, kernel):
+        return lazy_total(jnp.tanh(jax.lax.all_gather(x, "tp", tiled=True)), kernel)
+
+    step = jax.shard_map(jax.grad(total), mesh=mesh(1, 2), in_specs=(P("tp"), P(None, "tp")), out_specs=P("tp"))
+    plain = jax.grad(lambda x: plain_stats(jnp.tanh(x) @ KERNEL, np.arange(4)).logprobs.sum())
+    np.testing.assert_allclose(jax.jit(step)(HIDDEN, KERNEL), plain(HIDDEN), atol=1e-5)
 
 
 @pytest.mark.parametrize("mapper", ["pmap", "shard_map"])
 @pytest.mark.parametrize("head", ["kernel", "head_fn"])
-def test_data_parallel_with_uneven_work(mapper, head, set_tiles):
+def test_data_parallel_with_uneven_work(mapper, head):
     """One device has no live token, and the loops' lengths differ."""
-    set_tiles()
-    problem = Problem(head, (4, 12))
+    problem = Problem(head, (4, 12)).tiled()
     params, mask = problem.params(), np.arange(12) < np.array([[0], [3], [12], [7]])
 
     def total(matrix, hidden, labels, mask):
         return jlogp.token_loss(
-            lambda s: s.logprobs, problem.logits({"hidden": hidden, "matrix": matrix}), labels, mask=mask
+            lambda s: s.logprobs,
+            problem.logits({"hidden": hidden, "matrix": matrix}),
+            labels,
+            mask=mask,
+            implementation=problem.implementation,
         )[0]
 
     arguments = params["matrix"], np.where(mask[..., None], params["hidden"], np.nan), problem.labels, mask
@@ -283,5 +263,5 @@ def test_gathered_labels_do_not_multiply_the_gradient():
 def test_gradient_of_beta_inside_pmap():
     p, q = np.float32([[0, 1], [3, 2]]), np.float32([[2, 1], [0, 0]])
     js = lambda beta, p, q, **options: jlogp.js_divergence(p, q, beta=beta, **options)
-    actual = jax.pmap(lambda p, q: jax.grad(js)(0.3, p, q, vocab_axis="tp"), "tp")(p, q)
+    actual = jax.pmap(lambda p, q: jax.grad(js)(0.3, p, q, vocab_axis="tp", vocab_grad="whole"), "tp")(p, q)
     np.testing.assert_allclose(actual, jax.grad(js)(0.3, p.ravel(), q.ravel()), rtol=1e-5)

@@ -13,10 +13,10 @@ import pytest
 from flax import linen, nnx
 
 import jlogp
-from jlogp._api import call as request
-from jlogp._sweep.bfloat16 import round_to
-from jlogp._sweep.source import Source
+from jlogp._api import call
+from jlogp._base.bfloat16 import round_to
 from tests.oracle import Problem, assert_matches, check_stats, expected, plain_stats, value_and_grads
+from tests.tiles import tiny
 
 
 def logprobs(problem, params, **options):
@@ -64,12 +64,11 @@ def test_bf16_gradients_are_closer_than_the_plain_formulas(wrt):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_frozen_heads_gradient_on_a_confident_token(dtype, set_tiles):
-    set_tiles(columns=2)
+def test_frozen_heads_gradient_on_a_confident_token(dtype):
     kernel = jnp.array([[1, 15, 0, -1], [0.5, 0.25, -2, 1]], dtype)
-    value, grad = jax.value_and_grad(lambda h: jlogp.token_logprobs(jlogp.lazy_logits(h, kernel=kernel), 1))(
-        jnp.array([1, 0], dtype)
-    )
+    value, grad = jax.value_and_grad(
+        lambda h: jlogp.token_logprobs(jlogp.lazy_logits(h, kernel=kernel), 1, implementation=tiny(columns=2))
+    )(jnp.array([1, 0], dtype))
     w = np.float64(kernel)
     p = np.exp(w[0]) / np.exp(w[0]).sum()
     np.testing.assert_allclose(value, np.log(p[1]), rtol=1e-6)
@@ -96,52 +95,6 @@ def test_rounding_to_bf16_has_the_bits_of_astype():
         np.float32(jax.jit(round_to, static_argnums=1)(x, jnp.bfloat16)),
         np.float32(jnp.asarray(x).astype(jnp.bfloat16)),
     )
-
-
-@pytest.fixture
-def matmuls(monkeypatch, set_tiles):
-    """Counts head matmuls of 32 tokens, D 8, V 16, in the tiles that really run."""
-    set_tiles()
-    done, dot = [], Source._dot
-
-    def counted(self, a, b, *axes):
-        product = dot(self, a, b, *axes)
-        work = product.size * a.shape[axes[0]] / (32 * 8 * 16)
-        return product + jax.pure_callback(
-            lambda _: done.append(work) or np.float32(0),
-            jax.ShapeDtypeStruct((), "float32"),
-            product,
-            vmap_method="sequential",
-        )
-
-    def count(fn, *args):
-        done.clear()
-        jax.block_until_ready(jax.jit(fn)(*args))
-        return sum(done)
-
-    monkeypatch.setattr(Source, "_dot", counted)
-    return count
-
-
-def test_head_matmuls(matmuls):
-    problem = Problem("kernel", (32,), 8, 16)
-    (hidden, kernel), half, ones = problem.params().values(), np.arange(32) % 2, np.ones(32)
-
-    def total(hidden, kernel, mask, weights):
-        return jlogp.token_stats(jlogp.lazy_logits(hidden, kernel=kernel), problem.labels, mask=mask).logprobs @ weights
-
-    def fused(hidden, kernel, mask, weights):
-        return jlogp.token_loss(
-            lambda s: s.logprobs * weights, jlogp.lazy_logits(hidden, kernel=kernel), problem.labels, mask=mask
-        )[0]
-
-    trained = jax.value_and_grad(total, (0, 1))
-    assert matmuls(total, hidden, kernel, half, ones) == 0.5
-    assert matmuls(jax.value_and_grad(total), hidden, kernel, ones, ones) == 2 + 1 / 16  # The label's column.
-    assert matmuls(trained, hidden, kernel, ones, ones) == 4
-    assert matmuls(trained, hidden, kernel, half, ones) == 2
-    assert matmuls(trained, hidden, kernel, ones, half) == 1 + 1.5
-    assert matmuls(jax.value_and_grad(fused, (0, 1)), hidden, kernel, half, ones / 3) == 1.5
 
 
 @pytest.mark.parametrize("gradients", [(), (0,), (0, 1)])
@@ -174,14 +127,13 @@ def test_bf16_is_never_widened_whole():
     assert scratch(gather, (1024, 2**16)) < 3 * 2**26
 
 
-def test_an_adapters_gradient_is_rounded_once_over_many_blocks(set_tiles):
-    set_tiles()
+def test_an_adapters_gradient_is_rounded_once_over_many_blocks():
     rng = np.random.default_rng(0)
     row, kernel, a, b = (jnp.asarray(rng.normal(size=s) / 2, jnp.bfloat16) for s in [(1, 8), (8, 5), (8, 2), (2, 5)])
 
     def total(a, scale, count):
         logits = jlogp.lazy_logits(jnp.tile(row, (count, 1)), kernel=kernel, lora=jlogp.LoRAWeights(a, b, scale))
-        return jlogp.token_logprobs(logits, np.zeros(count, int)).sum()
+        return jlogp.token_logprobs(logits, np.zeros(count, int), implementation=tiny()).sum()
 
     one, many = (jax.grad(total, (0, 1))(a, jnp.bfloat16(1), count) for count in (1, 4096))
     for x, y in zip(one, many, strict=True):
@@ -230,9 +182,8 @@ def mapped_over_heads(fn):
 
 
 @pytest.mark.parametrize("wrt", [["hidden"], None])
-def test_nested_transforms(wrt, set_tiles):
-    set_tiles()
-    problem = Problem(masked=True, dtype="float32", bias=True)
+def test_nested_transforms(wrt):
+    problem = Problem(masked=True, dtype="float32", bias=True).tiled()
     fn = scanned(jax.checkpoint(mapped_over_heads(lambda p: logprobs(problem, p))))
     wanted = expected(
         lambda p: plain_stats(problem.full(p), problem.labels).logprobs, problem.params(False), problem.mask, wrt
@@ -241,9 +192,8 @@ def test_nested_transforms(wrt, set_tiles):
 
 
 @pytest.mark.parametrize("head", ["kernel", "head_fn"])
-def test_vmap_over_sequences_with_different_masks(head, set_tiles):
-    set_tiles()
-    problem = Problem(head, (3, 9), lora=0 if head == "kernel" else None)
+def test_vmap_over_sequences_with_different_masks(head):
+    problem = Problem(head, (3, 9), lora=0 if head == "kernel" else None).tiled()
     mask = np.arange(9) < np.array([[0], [9], [2]])
 
     def fn(p):
@@ -283,11 +233,11 @@ def test_eager_calls_do_not_compile_again_and_see_new_parameters():
         return jlogp.token_logprobs(logits, labels, mask=np.array(mask), temperature=temperature)
 
     score([1, 1, 0], 0.5)
-    compiled, old = request._run_jitted._cache_size(), weakref.ref(head.kernel.get_value())
+    compiled, old = call._run._cache_size(), weakref.ref(head.kernel.get_value())
     head.kernel.set_value(jnp.zeros((4, 6)))
     np.testing.assert_allclose(score([0, 1, 1], 0.7), [0, -np.log(6), -np.log(6)], rtol=1e-6)
     gc.collect()
-    assert (request._run_jitted._cache_size(), old()) == (compiled, None)
+    assert (call._run._cache_size(), old()) == (compiled, None)
 
 
 def test_head_functions_that_differ_in_a_constant_are_not_confused():

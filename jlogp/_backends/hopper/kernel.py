@@ -6,6 +6,7 @@ stages by TMA, and two multiply 64 rows each with `wgmma`. The ring refills whil
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,14 +15,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
 GROUPS = 2  # Warpgroups that multiply.
 GROUP_ROWS = 64  # The height of one `wgmma`.
 SPAN = 64  # bf16 elements in the 128-byte swizzle. Every axis that TMA reads or writes is a multiple of it.
 H100_MULTIPROCESSORS = 132
-INTERPRET = False  # Run in Pallas' interpreter, with race detection, on any platform.
 _CLUSTERS, _BLOCKS, _GROUPS = "jlogp_clusters", "jlogp_blocks", "jlogp_groups"
 
 # Folded over a tile, `SPAN` columns at a time so that it needs few registers beside the accumulator:
@@ -35,6 +33,8 @@ class Tiling:
     stages: int = 4  # 48 KiB each at that width.
     cluster: int = 2  # Blocks, one above the other, that share each load of the matrix.
     band: int = 8  # Tiles side by side before the next rows, so that the blocks running together share L2.
+    blocks: int | None = None  # By default, one for each multiprocessor.
+    interpret: bool = False  # Run in Pallas' interpreter, with race detection, on any platform.
 
     @property
     def rows(self) -> int:
@@ -69,7 +69,7 @@ def multiply(
         emitted and jax.ShapeDtypeStruct((tokens, size), emitted.dtype),
     )
     count = operands.count.astype(jnp.int32).reshape(1)
-    inputs, input_tree = jax.tree.flatten(operands._replace(count=count if INTERPRET else _cuda_only.bind(count)))
+    inputs, input_tree = jax.tree.flatten(operands._replace(count=count))
     outputs, output_tree = jax.tree.flatten(results)
 
     def jlogp_head(*refs: Any, scratch: _Scratch) -> None:
@@ -78,7 +78,7 @@ def multiply(
         _Kernel(epilogue, tiling, vocab_axis, ins, outs[0], outs[1], scratch).run()
 
     # A host that only compiles has no GPU to ask.
-    blocks = getattr(jax.local_devices()[0], "core_count", H100_MULTIPROCESSORS)
+    blocks = tiling.blocks or getattr(jax.local_devices()[0], "core_count", H100_MULTIPROCESSORS)
     call = plgpu.kernel(
         jlogp_head,
         out_type=outputs,
@@ -90,22 +90,23 @@ def multiply(
         num_threads=GROUPS + 1,
         thread_name=_GROUPS,
         compiler_params=plgpu.CompilerParams(approx_math=approx_math),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if INTERPRET else None,  # type: ignore[attr-defined]
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if tiling.interpret else None,  # type: ignore[attr-defined]
     )
-    return jax.tree.unflatten(output_tree, call(*inputs))
+    return jax.tree.unflatten(output_tree, _from_the_host(call, outputs, inputs) if tiling.interpret else call(*inputs))
 
 
-def _refuse(context: mlir.LoweringRuleContext, x: Any) -> Any:
-    platforms = ", ".join(context.module_context.platforms)
-    raise ValueError(f'implementation="mosaic_gpu" needs a Hopper GPU, but the program is lowered for {platforms}')
+_INTERPRETER = threading.Lock()
 
 
-# The identity. The platform is known only at lowering, and there Pallas' own error would not name the option.
-_cuda_only = Primitive("jlogp_cuda_only")
-_cuda_only.def_abstract_eval(lambda x: x)
-batching.defvectorized(_cuda_only)
-mlir.register_lowering(_cuda_only, _refuse)
-mlir.register_lowering(_cuda_only, lambda context, x: [x], platform="cuda")
+def _from_the_host(call: Callable[..., Any], outputs: list, inputs: list) -> Any:
+    """The interpreter has effects, which a sweep may not have, and it runs one kernel at a time."""
+    jitted = jax.jit(call)
+
+    def run(*arrays: Array) -> Any:
+        with _INTERPRETER:
+            return jax.device_get(jitted(*arrays))
+
+    return jax.pure_callback(run, outputs, *inputs)
 
 
 def _result_types(epilogue: Epilogue, operands: Operands) -> tuple[Any, Any]:

@@ -25,7 +25,7 @@ def normalise(picked: Array, rest: Moments | None = None, repeated: Array | None
     """
     statistic = Statistic() if rest is not None and rest.weighted is None else Entropy()
     (rest,) = moments.empty(statistic, len(picked), picked.dtype) if rest is None else (rest,)
-    picked = _rounded(picked)
+    picked = moments.unfused(picked)
     counted = jnp.ones(picked.shape, bool) if repeated is None else ~repeated
 
     z = lax.stop_gradient(picked)
@@ -39,14 +39,9 @@ def normalise(picked: Array, rest: Moments | None = None, repeated: Array | None
     (rest,) = moments.rescale(statistic, [rest], [origin])
     shifted = jnp.where(leads, 0, picked - origin[:, None])
     weights = jnp.where(leads | ~counted, 0, jnp.exp(shifted))
-    others = weights.sum(axis=1) + _rounded(rest.total)
+    others = weights.sum(axis=1) + moments.unfused(rest.total)
     log_total = jnp.where(led, jnp.log1p(others), jnp.log(jnp.where(led, 1, others)))
     weighted = (weights * jnp.where(weights > 0, shifted, 0)).sum(axis=1)
     weighted += jnp.nan if rest.weighted is None else rest.weighted
     entropy = log_total - weighted / (others + led.astype(others.dtype))
     return TokenStats(shifted - log_total[:, None], entropy, origin + log_total)
-
-
-def _rounded(x: Array) -> Array:
-    """Keeps a product from fusing with the next sum in one program and not in another, which changes the last bit."""
-    return jnp.where(x == jnp.inf, jnp.nan, x)

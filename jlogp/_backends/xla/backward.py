@@ -1,0 +1,40 @@
+"""The backward sweep: make each tile again, turn it into its gradient, and pull that back to the inputs."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jlogp._backends.xla.plan import Budget, Plan, tiles
+from jlogp._backends.xla.walk import split, walk
+from jlogp._logits.heads import Given, combine, parts
+from jlogp._sweep.batch import Batch, Inputs
+from jlogp._sweep.spec import Spec, Summary
+from jlogp._sweep.tile import gradients, multiply, push_forward
+
+
+def backward(budget: Budget, spec: Spec, batch: Batch, zeros: Inputs) -> Inputs:
+    roles, are_arrays = [role for _, role in parts(zeros)], all(isinstance(head, Given) for head in batch.heads)
+    if are_arrays and zeros.temperature is None and (batch.ids is None or batch.ids.shape[1] == 1):
+        plan = Plan(batch.rows, batch.columns)  # Elementwise: one read and one write, with nothing in between.
+    else:
+        whole_rows = any(role.tokens and role.vocab for role in roles)
+        plan = tiles(budget, batch, whole_rows=whole_rows, head_grad=not all(role.tokens for role in roles))
+    return walk_back(lambda tile: gradients(spec, tile, multiply(tile), zeros), batch, zeros, plan)
+
+
+def walk_back(tile_gradients: Callable[[Batch], Inputs], batch: Batch, zeros: Inputs, plan: Plan) -> Inputs:
+    """The sum of every tile's gradients."""
+
+    def step(tile: Batch, sums: Inputs) -> tuple[Inputs, Inputs]:
+        own, shared = split(tile_gradients(tile))
+        return jax.tree.map(jnp.add, sums, own), shared
+
+    return combine(*walk(step, batch, plan, *split(zeros)))
+
+
+def tangent(budget: Budget, spec: Spec, batch: Batch) -> Summary:
+    def step(tile: Batch, sums: Summary) -> tuple[Summary, None]:
+        return jax.tree.map(jnp.add, sums, push_forward(spec, tile)), None
+
+    return walk(step, batch, tiles(budget, batch, head_grad=True), jax.tree.map(jnp.zeros_like, batch.cotangents))[0]

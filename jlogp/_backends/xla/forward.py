@@ -1,0 +1,65 @@
+"""The forward sweep: each row's picks and moments and, for a frozen head, their derivatives."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jlogp._backends.xla.plan import Budget, Plan, tiles
+from jlogp._backends.xla.walk import walk
+from jlogp._base.bfloat16 import move
+from jlogp._logits.heads import Given
+from jlogp._sweep import jacobians, moments, picks
+from jlogp._sweep.batch import Batch
+from jlogp._sweep.in_place import CHEAP_COPY
+from jlogp._sweep.spec import Jacobian, Spec, Summary
+from jlogp._sweep.tile import Products, empty_summary, final_logits, multiply
+
+
+def forward(budget: Budget, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[Summary, Jacobian]:
+    def step(tile: Batch, state: tuple[Summary, Jacobian]) -> tuple[tuple[Summary, Jacobian], None]:
+        (old, jacobian), products = state, multiply(tile)
+        new, logits = absorb(budget, spec, tile, products, old)
+        return (new, jacobians.accumulate(spec, tile, products, logits, jacobian, old.moments, new.moments)), None
+
+    is_array, count = isinstance(batch.heads[0], Given), 0 if batch.ids is None else batch.ids.shape[1]
+    if is_array and _reads_once(budget, batch) and spec.choose is None and count <= 1:
+        plan = Plan(batch.rows, batch.columns)  # One fused reduction, with nothing in between and no loop.
+    else:
+        plan = tiles(budget, batch, whole_rows=spec.choose is not None or count > 256)
+    (summary, jacobian), _ = walk(step, batch, plan, (empty_summary(spec, batch, batch.rows), zeros))
+    if is_array and count and spec.choose is None:
+        # The loop's picks are then dead code, and with one reader fewer a block is gathered and masked in one pass.
+        summary = summary._replace(picked=_array_picks(batch))
+    return summary, jacobian
+
+
+def absorb(
+    budget: Budget, spec: Spec, tile: Batch, products: Products, summary: Summary
+) -> tuple[Summary, Sequence[Array]]:
+    """Merge a tile into the summary. Also returns its final logits, with the picks banned."""
+    logits, statistic, extras = final_logits(tile, products), spec.statistic, tile.tokens.extras
+    chosen = None if spec.choose is None else spec.choose(logits[0].astype(tile.dtype), extras)
+    ids, picked, head = tile.ids if chosen is None else chosen, summary.picked, tile.heads[0]
+    if ids is not None:
+        picked = picks.take(logits[0], ids, picked)
+        in_place = chosen is not None or not isinstance(head, Given)
+        # One pick is faster to select away, unless a CPU then needs a second tile that is too large for its cache.
+        in_place &= ids.shape[1] > 1 or (not budget.one_read and logits[0].size >= CHEAP_COPY // 2)
+        logits[0] = picks.ban(logits[0], ids, picked if in_place else None)
+    if not _reads_once(budget, tile):
+        return Summary(moments.absorb(statistic, summary.moments, logits, extras), picked, chosen), logits
+    # The largest groups whose peaks XLA computes inside the reduction, rather than store.
+    group = 8 if isinstance(head, Given) and head.array.itemsize == 2 else 2
+    return Summary(moments.absorb_in_one_read(statistic, summary.moments[0], logits[0], group), picked, chosen), logits
+
+
+def _reads_once(budget: Budget, batch: Batch) -> bool:
+    return budget.one_read and len(batch.heads) == 1
+
+
+def _array_picks(batch: Batch) -> Array:
+    array = batch.heads[0].logits(batch.dtype)
+    gathered = Given(move(lambda ids, z: jnp.take_along_axis(z, ids, axis=1, mode="clip"), batch.ids, array))
+    (picked,) = final_logits(batch.replace(heads=(gathered,), padding=None), [[]])
+    return jnp.where(batch.live[:, None] & (batch.ids >= 0), picked.astype(batch.dtype), 0)

@@ -1,0 +1,52 @@
+"""A known loss: a block's tiles are kept while the loss gives its cotangents, so that no logit is made twice."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp._backends.xla.backward import backward
+from jlogp._backends.xla.forward import absorb, forward
+from jlogp._backends.xla.plan import Budget, is_one_tile, kept_tiles
+from jlogp._backends.xla.rows import map_rows
+from jlogp._backends.xla.walk import fold_columns, put_columns, split, zero_sums
+from jlogp._logits.heads import Role, combine, map_parts
+from jlogp._sweep.batch import Batch, Inputs, slice_columns
+from jlogp._sweep.spec import Spec, Summary
+from jlogp._sweep.tile import empty_summary, gradients, multiply, with_loss
+
+
+def fused(budget: Budget, spec: Spec, batch: Batch, zeros: Inputs) -> tuple[Summary, Inputs]:
+    if is_one_tile(budget, batch, head_grad=False) and is_one_tile(budget, batch, head_grad=True):
+        summary, _ = forward(budget, spec, batch, {})  # XLA keeps the one tile by itself.
+        return summary, backward(budget, spec, with_loss(spec, batch, summary), zeros)
+    (rows, width), (own, shared) = kept_tiles(budget, batch), split(zeros)
+
+    def keep(tile: Batch, start: Array | int, carry: tuple[Summary, Array]) -> tuple[Summary, Array]:
+        """Only the head's first product is kept. Any other is a low-rank term, and cheap to make again."""
+        products = multiply(tile)
+        kept = lax.dynamic_update_index_in_dim(carry[1], products[0][0], -(-start // width), 0)
+        return absorb(budget, spec, tile, products, carry[0])[0], kept
+
+    def block(some: Batch, carry: tuple[Inputs, Array]) -> tuple[Any, tuple[Inputs, Array]]:
+        summary, kept = fold_columns(keep, some, width, (empty_summary(spec, some, some.rows), carry[1]))
+
+        def add(tile: Batch, start: Array | int, sums: tuple[Inputs, Inputs]) -> tuple[Inputs, Inputs]:
+            products = [[kept[-(-start // width)], *multiply(tile)[0][1:]]]
+            d_own, d_shared = split(gradients(spec, tile, products, zeros))
+            window = map_parts(_add_to_window, d_shared, slice_columns(sums[1], start, width))
+            return jax.tree.map(jnp.add, sums[0], d_own), put_columns(sums[1], window, start)
+
+        sums = zero_sums(jax.tree.map(lambda x: x[:rows], own), batch.dtype), carry[0]
+        d_own, d_shared = fold_columns(add, with_loss(spec, some, summary), width, sums)
+        return (summary, d_own), (d_shared, kept)
+
+    kept = lax.empty((-(-batch.columns // width), rows, width), batch.dtype)
+    blank = empty_summary(spec, batch, batch.rows), own
+    (summary, d_own), (d_shared, _) = map_rows(block, batch, rows, blank, (shared, kept))
+    return summary, combine(d_own, d_shared)
+
+
+def _add_to_window(gradient: Array, role: Role, so_far: Array) -> Array:
+    return gradient if role.vocab is None else so_far + gradient

@@ -1,0 +1,113 @@
+"""Tile sizes, from the platform and the shapes alone: never from the mask, so a token's bits do not depend on it."""
+
+from typing import NamedTuple
+
+from jlogp._logits.heads import parts
+from jlogp._sweep.batch import Batch
+
+
+class Plan(NamedTuple):
+    rows: int
+    columns: int
+
+
+class Budget(NamedTuple):
+    """How large a platform likes its tiles, in logits unless a field says otherwise."""
+
+    rows: tuple[int, int]  # Least and most rows in a tile. More reuse the head better; fewer follow a mask closer.
+    tile: int  # A tile that comes from a matmul.
+    window: int  # Elements of the head in one window.
+    gradient_window: int  # The same where the window's gradient is summed too.
+    array_block: int  # A block of array logits.
+    wide_block: int  # A block of whole rows that come from a matmul.
+    kept_block: int  # A block of whole rows that is kept from the forward pass for its gradient.
+    gathered: int  # Elements of the head gathered for one block of rows.
+    function_block: int = 2**24  # A block of a head function's logits. It is chosen before the platform is known.
+    few_rows: int = 0  # A call with at most this many tokens may run as one tile, with no loop.
+    one_read: bool = False  # Whether tiles are too large for a cache, so that to read one twice takes twice as long.
+    lanes: int = 128  # A window's width is a multiple of this.
+
+
+# A tile and its window stay in cache, and the window is copied once for all rows.
+CPU = Budget(
+    rows=(128, 512),
+    tile=2**19,
+    window=2**22,
+    gradient_window=2**20,
+    array_block=5 * 2**18,
+    wide_block=20 * 2**20,
+    kept_block=7 * 2**24,
+    gathered=2**20,
+    few_rows=256,
+)
+# Few large matmuls, since a loop of run-time length costs a GPU a round trip to the host at every step.
+GPU = Budget(
+    rows=(1024, 2048),
+    tile=2**26,
+    window=2**27,
+    gradient_window=2**26,
+    array_block=2**26,
+    wide_block=2**27,
+    kept_block=2**28,
+    gathered=2**25,
+    one_read=True,
+)
+TPU = GPU._replace(one_read=False)
+
+
+def tiles(budget: Budget, batch: Batch, *, whole_rows: bool = False, head_grad: bool = False) -> Plan:
+    """With `head_grad`, the gradient of a window of the head is summed over the blocks of rows."""
+    tokens, size, depth = batch.rows, batch.columns, _depth(batch)
+    if not depth or all(role.tokens and role.vocab for head in batch.heads for _, role in parts(head)[:1]):
+        return Plan(equal_blocks(_block(budget.array_block // size, least=2), tokens), size)
+    if whole_rows:
+        # A head's gradient is added to an f32 copy of it once a block, which larger blocks repay.
+        return Plan(equal_blocks(_block(budget.wide_block * (4 if head_grad else 1) // size, least=8), tokens), size)
+    if is_one_tile(budget, batch, head_grad=head_grad):
+        return Plan(tokens, size)
+    least, most = budget.rows
+    rows = equal_blocks(_block(min(tokens // 4, most), least=least), tokens)
+    columns = min(budget.tile // rows, (budget.gradient_window if head_grad else budget.window) // depth)
+    if columns >= size:
+        return Plan(rows, size)
+    # Windows of equal width leave the least overlap.
+    return Plan(rows, min(_even(size, max(columns // budget.lanes, 1) * budget.lanes, budget.lanes), size))
+
+
+def is_one_tile(budget: Budget, batch: Batch, *, head_grad: bool) -> bool:
+    """In one tile the head is not copied, and XLA shares the logits among all the sweeps of a call."""
+    is_narrow = any(x.itemsize < 4 and not role.tokens and role.vocab for x, role in parts(batch.heads))
+    is_few = batch.rows <= max(budget.rows[0], budget.few_rows) and batch.rows * batch.columns <= 8 * budget.tile
+    return is_few and not (head_grad and is_narrow and _depth(batch) * batch.columns > budget.window)
+
+
+def kept_tiles(budget: Budget, batch: Batch) -> Plan:
+    """The forward pass's windows, so that the sums have its bits, and as many rows as may be kept."""
+    rows = _block(min(budget.kept_block // batch.columns, budget.rows[1]), least=min(budget.rows[1], 8))
+    return Plan(equal_blocks(rows, batch.rows), tiles(budget, batch).columns)
+
+
+def gathered_rows(budget: Budget, batch: Batch) -> int:
+    """Rows in a block for which each row's picked columns of the head are gathered."""
+    depth = _depth(batch)
+    return min(_block(budget.gathered // (batch.ids.shape[1] * depth), least=1), batch.rows) if depth else batch.rows
+
+
+def equal_blocks(rows: int, tokens: int) -> int:
+    """At most `rows`, and such that the last block is not mostly empty."""
+    return min(_even(tokens, rows, max(rows // 16, 1)), tokens)
+
+
+def _depth(batch: Batch) -> int:
+    """The contracted size of the largest matmul; 0 if there is none."""
+    return max((max(pair.left.shape[1], 1) for head in batch.heads for pair in head.factors()), default=0)
+
+
+def _even(total: int, most: int, multiple: int) -> int:
+    """The least `multiple` that covers `total` in as few steps as `most` does."""
+    steps = -(-total // most)
+    return -(-total // (steps * multiple)) * multiple
+
+
+def _block(rows: int, least: int) -> int:
+    return 1 << (max(rows, least).bit_length() - 1)

@@ -1,0 +1,98 @@
+"""The loops over tiles: blocks of live rows and windows of columns, in either order."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp._backends.xla.plan import Plan
+from jlogp._backends.xla.rows import live_blocks, map_rows, to_token_order
+from jlogp._base.bfloat16 import move
+from jlogp._logits.heads import Role, map_parts, only
+from jlogp._sweep.batch import Batch, Inputs, slice_columns
+
+Carry = TypeVar("Carry")
+State = TypeVar("State")
+Step = Callable[[Batch, State], tuple[State, Any]]
+
+
+def fold_columns(fn: Callable[[Batch, Array | int, Carry], Carry], batch: Batch, width: int, carry: Carry) -> Carry:
+    """Fold `fn(window, start, carry)` over the columns, last window first: a later write replaces its overlap."""
+    steps = -(-batch.columns // width)
+    if steps == 1:
+        return fn(*batch.window(0, batch.columns), carry)
+    return lax.fori_loop(
+        jnp.int32(0), jnp.int32(steps), lambda i, carry: fn(*batch.window(steps - 1 - i, width), carry), carry
+    )
+
+
+def walk(step: Step[State], batch: Batch, plan: Plan, blank: State, shared: Any = None) -> tuple[State, Any]:
+    """Run `step(tile, state) -> (state, gradients of shared arrays)` on every tile that has a live row.
+
+    A row's first state is the first row of `blank`, in the dtype of sums. Returns each row's last state, typed as
+    `blank`, and the gradients summed over all tiles, typed as `shared`.
+    """
+
+    def start(rows: int) -> State:
+        first = jax.tree.map(lambda x: x[0].astype(batch.dtype) if x.itemsize < 4 else x[0], blank)
+        return jax.tree.map(lambda x: lax.broadcast(x, (rows,)), first)
+
+    def row_block(block: Batch, sums: Any) -> tuple[State, Any]:
+        def tile(window: Batch, _: Array | int, carry: tuple[State, Any]) -> tuple[State, Any]:
+            state, grads = step(window, carry[0])
+            return state, jax.tree.map(jnp.add, carry[1], grads)
+
+        return fold_columns(tile, block, plan.columns, (start(block.rows), sums))
+
+    if plan.columns < batch.columns and (plan.rows < batch.rows or jax.tree.leaves(shared)):
+        states, sums = _columns_then_rows(step, batch, plan, start, blank, shared)
+    else:
+        states, sums = map_rows(row_block, batch, plan.rows, blank, zero_sums(shared, batch.dtype))
+    return states, jax.tree.map(lambda total, like: total.astype(like.dtype), sums, shared)
+
+
+def _columns_then_rows(
+    step: Step[State], batch: Batch, plan: Plan, start: Callable[[int], State], blank: State, shared: Any
+) -> tuple[State, Any]:
+    """Each window of the head is sliced once, and its gradient is complete, and rounded, before the next."""
+    blocks, rows = live_blocks(batch.live, plan.rows), plan.rows
+
+    def column_window(window: Batch, first: Array | int, carry: tuple[State, Any]) -> tuple[State, Any]:
+        def tile(i: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+            state = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * rows, rows), carry[0])
+            state, grads = step(window.take_rows(blocks.rows[i]), state)
+            states = jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, i * rows, 0), carry[0], state)
+            return states, jax.tree.map(jnp.add, carry[1], grads)
+
+        zeros = zero_sums(slice_columns(shared, 0, plan.columns), batch.dtype)
+        states, sums = lax.fori_loop(0, blocks.filled, tile, (carry[0], zeros))
+        return states, put_columns(carry[1], sums, first)
+
+    # Every column is written, so they need not be cleared first.
+    sums = map_parts(lambda x, role: lax.empty(x.shape, x.dtype) if role.vocab else x.astype(batch.dtype), shared)
+    states, sums = fold_columns(column_window, batch, plan.columns, (start(blocks.rows.size), sums))
+    return jax.tree.map(functools.partial(to_token_order, batch.live, blocks.slot), states, blank), sums
+
+
+def put_columns(grads: Any, window: Any, first: Array | int) -> Any:
+    """Write a window's gradients. Those of arrays that serve all columns are added."""
+
+    def put(x: Array, role: Role, new: Array) -> Array:
+        if role.vocab is None:
+            return x + new
+        update = functools.partial(lax.dynamic_update_slice_in_dim, axis=role.vocab % x.ndim)
+        return move(lambda i, x, new: update(x, new, i), first, x, new.astype(x.dtype))
+
+    return map_parts(put, grads, window)
+
+
+def zero_sums(like: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), like)
+
+
+def split(grads: Inputs) -> tuple[Inputs, Inputs]:
+    """The gradients of the rows' own arrays, and of those that all rows share."""
+    return only(lambda role: role.tokens, grads), only(lambda role: not role.tokens, grads)

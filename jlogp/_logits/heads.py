@@ -1,0 +1,217 @@
+"""What logits are made from. A head is a pytree of arrays, its parts, with the formula that turns them into logits.
+
+Cut down to some rows and columns, a head is still a head, and its formula then gives one tile of the logits.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp._base.shapes import Shape, result_dtype
+
+T = TypeVar("T")
+
+STATIC = {"static": True}
+ONE_ROW = 2**17  # A CPU widens all of a bf16 matrix to multiply one row by it. Past this size we give it two.
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    """How an array is laid out: whether it begins with the token axes, and how many axes of its own it has.
+
+    `vocab` is the axis that runs over the vocabulary, counted from the end.
+    """
+
+    tokens: bool
+    rank: int
+    vocab: int | None = None
+
+    @property
+    def is_row(self) -> bool:
+        """Whether each token has its own, which serves the whole vocabulary, as with the hidden states."""
+        return self.tokens and self.vocab is None
+
+
+def map_parts(fn: Callable[..., Any], tree: T, *others: Any) -> T:
+    """`fn(array, role, *others)` for each array of a tree. One whose node has no `roles` method is per token.
+
+    Gradients have the structure of their inputs, with None where none is wanted, and those places stay None.
+    """
+
+    def role_of(node: Any) -> Any:
+        return node.roles() if hasattr(node, "roles") else Role(True, 0)
+
+    roles = jax.tree.map(role_of, tree, is_leaf=lambda node: hasattr(node, "roles"))
+    return jax.tree.map(lambda x, *rest: None if x is None else fn(x, *rest), tree, roles, *others, is_leaf=is_none)
+
+
+def parts(tree: Any) -> list[tuple[Any, Role]]:
+    """The leaves of a tree, each with its role."""
+    found: list[tuple[Any, Role]] = []
+    map_parts(lambda *part: found.append(part), tree)
+    return found
+
+
+def only(keep: Callable[[Role], bool], tree: T) -> T:
+    """The tree with None for every array whose role is not kept."""
+    return map_parts(lambda x, role: x if keep(role) else None, tree)
+
+
+def combine(some: T, others: T) -> T:
+    """`some`, with its Nones filled in from `others`."""
+    return jax.tree.map(lambda x, other: other if x is None else x, some, others, is_leaf=is_none)
+
+
+def is_none(x: Any) -> bool:
+    return x is None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Factors:
+    """The operands of one matmul: `left [R, K]`, and `right [C, K]` or `[K, C]`, as `vocab` is -2 or -1."""
+
+    left: Array
+    right: Array
+    vocab: int = dataclasses.field(metadata=STATIC)
+    precision: Any = dataclasses.field(default=None, metadata=STATIC)
+
+    def product(self, dtype: Any) -> Array:
+        return self.dot(self.left, self.right, -1, -3 - self.vocab, dtype)
+
+    def dot(self, a: Array, b: Array, a_axis: int, b_axis: int, dtype: Any) -> Array:
+        """Contract one axis of two matrices, with sums in `dtype`."""
+        if a.dtype != b.dtype:
+            a, b = a.astype(dtype), b.astype(dtype)
+        if len(a) == 1 and a_axis == -1 and b.dtype == jnp.bfloat16 and b.size > ONE_ROW:
+            return self.dot(jnp.pad(a, ((0, 1), (0, 0))), b, a_axis, b_axis, dtype)[:1]
+        axes = ((a_axis % 2,), (b_axis % 2,)), ((), ())
+        return lax.dot_general(a, b, axes, self.precision, preferred_element_type=dtype)
+
+
+class Head(abc.ABC):
+    """The logits of a head are `finish(products)`, with a product for each of its `factors`.
+
+    The matmuls are kept apart from the rest so that a back end can run them, keep them or pull a gradient through
+    them in its own way. Both methods need a single token axis, and must be differentiable in the parts.
+    """
+
+    @abc.abstractmethod
+    def roles(self) -> Any:
+        """The same tree, with a `Role` in the place of each part. The first part with token axes has all of them."""
+
+    def factors(self, wide: Any = None) -> list[Factors]:
+        """With a dtype as `wide`, the caller wants their derivatives, which must not be rounded below it."""
+        return []
+
+    @abc.abstractmethod
+    def finish(self, products: Sequence[Array], dtype: Any) -> Array:
+        """`[R, C]` logits. Arithmetic is done in `dtype`."""
+
+    def prepared(self, live: Array, dtype: Any) -> "Head":
+        """The same logits, after any work that is done once for all columns. Only `live` rows need be right."""
+        return self
+
+    def logits(self, dtype: Any) -> Array:
+        return self.finish([pair.product(dtype) for pair in self.factors()], dtype)
+
+    @property
+    def columns(self) -> int:
+        return next(x.shape[role.vocab] for x, role in parts(self) if role.vocab is not None)
+
+    @property
+    def shape(self) -> Shape:
+        return (*next(x.shape[: x.ndim - role.rank] for x, role in parts(self) if role.tokens), self.columns)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The dtype of results: float32, or float64 if a part other than a scalar is."""
+        return result_dtype([x for x, role in parts(self) if role.rank])
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Given(Head):
+    """Logits that are an array already."""
+
+    array: Any
+
+    def roles(self) -> Any:
+        return Given(Role(True, 1, -1))
+
+    def finish(self, products: Sequence[Array], dtype: Any) -> Array:
+        return self.array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Matmul(Head):
+    """`hidden @ matrix` for a kernel, whose `vocab` axis is -1, and `hidden @ matrix.T` for a table, with -2."""
+
+    hidden: Any
+    matrix: Any
+    vocab: int = dataclasses.field(metadata=STATIC)
+
+    def roles(self) -> Any:
+        return Matmul(Role(True, 1), Role(False, 2, self.vocab), self.vocab)
+
+    def factors(self, wide: Any = None) -> list[Factors]:
+        return [Factors(self.hidden, self.matrix, self.vocab)]
+
+    def finish(self, products: Sequence[Array], dtype: Any) -> Array:
+        return products[0]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adjusted(Head):
+    """`softcap * tanh((base + bias + update) / softcap)`, where each of the three adjustments may be None."""
+
+    base: Any
+    bias: Any = None
+    update: Any = None  # An `Adapter` until it is prepared, and then the `Matmul` of its two low-rank factors.
+    softcap: float | None = dataclasses.field(default=None, metadata=STATIC)
+
+    def roles(self) -> Any:
+        return Adjusted(self.base.roles(), Role(False, 1, -1), self.update and self.update.roles(), self.softcap)
+
+    def factors(self, wide: Any = None) -> list[Factors]:
+        return self.base.factors(wide) + (self.update.factors(wide) if self.update else [])
+
+    def finish(self, products: Sequence[Array], dtype: Any) -> Array:
+        z = self.base.finish(products, dtype).astype(dtype)
+        z = z if self.update is None else z + products[-1]
+        z = z if self.bias is None else z + self.bias.astype(dtype)[None]
+        return z if self.softcap is None else self.softcap * jnp.tanh(z * (1 / self.softcap))
+
+    def prepared(self, live: Array, dtype: Any) -> Head:
+        update = self.update and self.update.as_matmul(self.base, live, dtype)
+        return self.replace(base=self.base.prepared(live, dtype), update=update)
+
+    @property
+    def columns(self) -> int:
+        return self.base.columns
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return result_dtype(
+            (jax.ShapeDtypeStruct((), self.base.dtype), self.bias, only(lambda role: role.rank > 1, self.update))
+        )
+
+
+def innermost(head: Head) -> Head:
+    """The head without its adjustments."""
+    return innermost(head.base) if isinstance(head, Adjusted) else head
+
+
+def with_innermost(head: Head, base: Head) -> Head:
+    """The adjustments of `head`, applied to another base."""
+    return head.replace(base=with_innermost(head.base, base)) if isinstance(head, Adjusted) else base

@@ -1,0 +1,31 @@
+"""The token axes of heads and of per-token arrays."""
+
+import math
+from typing import TypeVar
+
+from jlogp._base.axes import Axes, explicit_axes
+from jlogp._base.shapes import Shape, per_token
+from jlogp._logits.heads import Head, map_parts, parts
+
+T = TypeVar("T")
+
+
+def spread_tokens(tree: T, shape: Shape) -> T:
+    """Give every per-token array the tokens' whole shape, where it had a leading part of it."""
+    return map_parts(lambda x, role: per_token(x, shape) if role.tokens else x, tree)
+
+
+def flatten_tokens(tree: T, shape: Shape) -> T:
+    """Give every per-token array a single token axis."""
+    return map_parts(
+        lambda x, role: x.reshape(math.prod(shape), *x.shape[len(shape) :]) if role.tokens else x,
+        spread_tokens(tree, shape),
+    )
+
+
+def explicit_layout(head: Head, vocab_axes: Axes = ()) -> tuple[list[Axes], Axes]:
+    """The Explicit axes of each token dimension, and those of the vocabulary unless `vocab_axes` name them."""
+    rows = next(x for x, role in parts(head) if role.tokens)
+    found = (explicit_axes(x, role.vocab) for x, role in parts(head) if role.vocab is not None)
+    vocab_axes = vocab_axes or next((axes for axes in found if axes), ())
+    return [explicit_axes(rows, i, without=vocab_axes) for i in range(len(head.shape) - 1)], vocab_axes

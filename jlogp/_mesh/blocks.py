@@ -1,0 +1,82 @@
+"""A head function that cannot be cut into columns: it runs as written, on blocks of rows, under ordinary autodiff.
+
+On a mesh only the compiler knows how the function is sharded, so this loop is outside our `shard_map`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp._base.axes import as_spec, automatic, axes_size, free_axes, is_unchecked, mesh_of
+from jlogp._base.shapes import is_float, where_rows
+from jlogp._logits.head_fn import Function
+from jlogp._logits.heads import Given, Head, Role, combine, innermost, map_parts, only, with_innermost
+from jlogp._logits.tokens import explicit_layout, flatten_tokens
+from jlogp._mesh import gradients
+from jlogp._mesh.split import manual_axes
+from jlogp._sweep.batch import Tokens
+from jlogp._sweep.spec import Spec
+
+Run = Callable[[Spec, tuple[Head, ...], Tokens], Any]
+
+
+def map_blocks(run: Run, spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
+    """`run` on blocks of tokens, in which each head function has been replaced by the logits that it gives."""
+    mesh, (*shape, columns) = mesh_of((heads, tokens)), heads[0].shape
+    token_axes, _ = explicit_layout(heads[0])
+    row_axes, devices, count = sum(token_axes, ()), axes_size(mesh, free_axes(mesh)), math.prod(shape)
+    blocks = max(math.ceil(count / (devices * spec.backend.function_rows(columns))), 1)
+    rows = math.ceil(count / (blocks * devices))
+    if mesh.auto_axes:
+        heads, tokens = jax.tree.map(gradients.sharded_alike, (heads, tokens))
+
+    def cut(x: Array, role: Role) -> Array:
+        """Each block has a run of rows from every device's share. The rows that are added are not live."""
+        x = jnp.pad(x, [(0, devices * blocks * rows - count)] + [(0, 0)] * (x.ndim - 1))
+        return lax.collapse(x.reshape(devices, blocks, rows, *x.shape[1:]).swapaxes(0, 1), 1, 3)
+
+    def join(x: Array) -> Array:
+        x = lax.collapse(x.reshape(blocks, devices, rows, *x.shape[2:]).swapaxes(0, 1), 0, 3)
+        return x[:count].reshape((*shape, *x.shape[1:]))
+
+    # Widened out here, so that the loop sums their gradients unrounded.
+    wide = map_parts(lambda x, role: x.astype(heads[0].dtype) if is_float(x) and x.itemsize < 4 else x, heads)
+
+    def block(own: tuple[tuple[Head, ...], Tokens]) -> Any:
+        shared = map_parts(lambda x, role, like: x.astype(like.dtype), wide, heads)
+        return run(spec, tuple(_applied(spec, head, own[1].live) for head in combine(own[0], shared)), own[1])
+
+    def block_if_live(own: tuple[tuple[Head, ...], Tokens]) -> Any:
+        if not mesh.empty:  # Devices must agree on which blocks run, since a block may hold collectives.
+            return block(own)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(block, own))
+        return lax.cond(own[1].live.any(), block, lambda own: zeros, own)
+
+    per_token = only(lambda role: role.tokens, (heads, tokens))
+    stacked = automatic(
+        lambda some: map_parts(cut, flatten_tokens(some, tuple(shape))), mesh, as_spec((), row_axes), per_token
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        results = lax.map(jax.checkpoint(block_if_live, prevent_cse=False), stacked)
+    return automatic(lambda results: jax.tree.map(join, results), mesh, as_spec(*token_axes), results)
+
+
+def _applied(spec: Spec, head: Head, live: Array) -> Head:
+    if not isinstance(function := innermost(head), Function):
+        return head
+    axes, closure = manual_axes((head,), spec.vocab_axes), function.closure
+    # An ignored row may hold NaN. Ones replace it, since zeros are a singular point of a norm.
+    hidden = gradients.replicated_input(where_rows(live, function.hidden, 1), axes, spec.vocab_grad)
+    if spec.vocab_grad == "whole" and is_unchecked(axes):
+        closure = jax.tree.map(lambda x: gradients.without_gradient(x, _UNKNOWN_SHARDS), closure)
+    return with_innermost(head, Given(function.replace(hidden=hidden, closure=closure).logits(head.dtype)))
+
+
+_UNKNOWN_SHARDS = (
+    'vocab_grad="whole" must know which arrays are shards of the vocabulary, and nothing shows that for those of a '
+    'head_fn that cannot be cut into columns. Use vocab_grad="jax", or jax.shard_map with check_vma=True.'
+)

@@ -1,0 +1,26 @@
+"""Rewrite a large array without a second copy of it."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+Cut = Callable[[Array], Array]
+
+CHEAP_COPY = 2**22  # An array of at most this many elements is not worth updating in place.
+
+
+def rewrite_rows(fn: Callable[[Array, Cut], Array], x: Array, count: int) -> Array:
+    """`count` new rows for `x`, where `fn(x, cut)` gives those that `cut` takes from an array.
+
+    XLA copies an array that it maps between two loops, so a large one is rewritten in place, from the last rows back.
+    """
+    pieces = 1 if x.size <= CHEAP_COPY else max(n for n in range(1, 33) if count % n == 0)
+    if pieces == 1 or len(x) < count:
+        return fn(x, lambda a: a)
+
+    def piece(x: Array, first: Array) -> tuple[Array, None]:
+        rows = fn(x, lambda a: lax.dynamic_slice_in_dim(a, first, count // pieces))
+        return lax.dynamic_update_slice_in_dim(x, rows, first, 0), None
+
+    return lax.scan(piece, x, jnp.arange(0, count, count // pieces), reverse=True)[0][:count]

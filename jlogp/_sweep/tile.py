@@ -1,0 +1,141 @@
+"""The arithmetic of one tile: its logits, what they add to a summary, and the gradients that go back through them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jlogp._base.bfloat16 import round_to
+from jlogp._base.shapes import where_rows
+from jlogp._logits.heads import Factors, Head, combine, map_parts
+from jlogp._sweep import moments, picks
+from jlogp._sweep.batch import Batch, Inputs
+from jlogp._sweep.spec import Spec, Summary
+
+Products = list[list[Array]]  # For each head, the results of its matmuls.
+
+
+def multiply(tile: Batch) -> Products:
+    return [[pair.product(tile.dtype) for pair in head.factors()] for head in tile.heads]
+
+
+def final_logits(tile: Batch, products: Products) -> list[Array]:
+    """Each head's logits, divided by the temperature and with -inf for padding."""
+
+    def final(z: Array) -> Array:
+        if tile.tokens.temperature is not None:
+            z = moments.unfused(z.astype(tile.dtype) * (1 / tile.tokens.temperature)[:, None])
+        # Given bf16 logits that need no arithmetic stay so, which halves the bytes to move.
+        z = z if z.dtype == jnp.bfloat16 else z.astype(tile.dtype)
+        return z if tile.padding is None else jnp.where(tile.padding.is_token[None], z, -jnp.inf)
+
+    return [final(head.finish(own, tile.dtype)) for head, own in zip(tile.heads, products, strict=True)]
+
+
+def empty_summary(spec: Spec, batch: Batch, rows: int) -> Summary:
+    """The summary of no columns."""
+    picked = None if batch.ids is None else jnp.zeros((rows, batch.ids.shape[1]), batch.dtype)
+    ids = None if spec.choose is None else jnp.zeros_like(picked, jnp.int32)  # type: ignore[arg-type]
+    return Summary(() if spec.statistic is None else moments.empty(spec.statistic, rows, batch.dtype), picked, ids)
+
+
+def with_cotangents(batch: Batch, summary: Summary, cotangents: Summary) -> Batch:
+    """The batch for a backward pass, in which a row with no cotangent is not live."""
+    used = (ct.any(axis=range(1, ct.ndim)) for ct in jax.tree.leaves(cotangents))
+    sums = tuple(ct._replace(peak=true.peak) for ct, true in zip(cotangents.moments, summary.moments, strict=True))
+    live = batch.live & functools.reduce(jnp.logical_or, used, False)
+    batch = batch.with_tokens(live=live, ids=batch.ids if summary.ids is None else summary.ids)
+    return batch.replace(cotangents=Summary(sums, cotangents.picked))
+
+
+def with_loss(spec: Spec, batch: Batch, summary: Summary) -> Batch:
+    """The batch for the backward pass of `spec.loss`."""
+    assert spec.loss is not None
+    return with_cotangents(batch, summary, spec.loss(summary, batch.tokens))
+
+
+def logit_gradients(spec: Spec, tile: Batch, products: Products) -> list[Array]:
+    """The gradient of each head's final logits, for `tile.cotangents`."""
+    if spec.statistic is None:  # The tile's columns are the picks.
+        return [tile.cotangents.picked, *[None] * len(tile.heads[1:])]
+    logits, sums = final_logits(tile, products), tile.cotangents.moments
+    logits[0] = logits[0] if tile.ids is None else picks.ban(logits[0], tile.ids)
+    dzs = [moments.cotangent(spec.statistic, i, logits, sums, tile.tokens.extras) for i in range(len(logits))]
+    if tile.cotangents.picked is not None:
+        dzs[0] = picks.add(dzs[0], tile.ids, tile.cotangents.picked)
+    return dzs
+
+
+def gradients(spec: Spec, tile: Batch, products: Products, like: Inputs) -> Inputs:
+    """One tile's part of the gradients that are not None in `like`, for `tile.cotangents`."""
+    return pull_back(tile, products, logit_gradients(spec, tile, products), like, tile.live)
+
+
+def pull_back(tile: Batch, products: Products, dzs: Sequence[Any], like: Inputs, used: Array | None) -> Inputs:
+    """The gradients that are not None in `like`, in `tile.dtype`, given those of some heads' final logits.
+
+    Rows that are not `used` add nothing, whatever they hold. With None, the caller drops such rows itself.
+    """
+    heads, d_temperature = list(like.heads), None
+    factor = None if tile.tokens.temperature is None else 1 / tile.tokens.temperature
+    for i, (dz, z) in enumerate(zip(dzs, final_logits(tile, products), strict=True)):
+        if dz is None:
+            continue
+        if like.temperature is not None:
+            term = -factor * _finite_part(z, dz).sum(axis=1)  # type: ignore[operator]
+            d_temperature = term if d_temperature is None else d_temperature + term
+        if jax.tree.leaves(like.heads[i]):
+            dz = dz if factor is None else dz * factor[:, None]
+            heads[i] = _pull_back_head(tile, tile.heads[i], products[i], dz, like.heads[i], used)
+    return Inputs(tuple(heads), d_temperature)
+
+
+def _finite_part(z: Array, dz: Array) -> Array:
+    """`z * dz`, and 0 for a banned token. The Hopper kernel has no `isfinite`."""
+    is_finite = jnp.abs(z) < jnp.inf
+    return jnp.where(is_finite, dz, 0) * jnp.where(is_finite, z, 0)
+
+
+def _pull_back_head(tile: Batch, head: Head, products: list[Array], dz: Array, like: Head, used: Array | None) -> Head:
+    def clear(x: Array, fill: int, has_columns: bool = True) -> Array:
+        x = x if used is None else where_rows(used, x, fill)
+        return x if tile.padding is None or not has_columns else jnp.where(tile.padding.is_token[None], x, fill)
+
+    def finish(some: Head, products: list[Array]) -> Array:
+        return combine(some, head).finish(products, dtype).astype(dtype)
+
+    def factors(some: Head) -> list[Factors]:
+        return jax.tree.map(lambda x: x.astype(dtype), combine(some, head).factors(dtype))
+
+    # Ones replace what unused rows and padding hold, since zeros are a singular point of many formulas.
+    products, dtype = [clear(product, 1) for product in products], tile.dtype
+    head = map_parts(lambda x, role: clear(x, 1, role.vocab is not None) if role.tokens else x, head)
+    wanted = map_parts(lambda _, role, x: x.astype(dtype), like, head)
+    direct, d_products = jax.vjp(finish, wanted, products)[1](clear(dz, 0))
+    # Forward mode transposes this function, and has no use for the rounding that speeds up a gradient's matmuls.
+    pairs = head.factors() if tile.tangents is None else factors(wanted)
+    d_factors = [_pull_back_matmul(pair, d_product) for pair, d_product in zip(pairs, d_products, strict=True)]
+    (through_matmuls,) = jax.vjp(factors, wanted)[1](d_factors)
+    return jax.tree.map(lax.add, direct, through_matmuls)
+
+
+def _pull_back_matmul(pair: Factors, d_product: Array) -> Factors:
+    # bf16 has the range for small probabilities and a fast matmul; f16 lacks the range.
+    dtype, is_bf16 = d_product.dtype, pair.left.dtype == pair.right.dtype == jnp.bfloat16
+    d_product = round_to(d_product, pair.left.dtype) if is_bf16 else d_product
+    operands = (pair.left, d_product) if pair.vocab == -1 else (d_product, pair.left)
+    d_left = pair.dot(d_product, pair.right, -1, pair.vocab, dtype)
+    return Factors(d_left, pair.dot(*operands, 0, 0, dtype), pair.vocab, pair.precision)
+
+
+def push_forward(spec: Spec, tile: Batch) -> Summary:
+    """One tile's part of the summary's tangent. It is the transpose of `gradients`, so the two modes always agree."""
+    products, tangents = multiply(tile), tile.tangents
+    assert tangents is not None
+    _, transposed = jax.vjp(
+        lambda ct: gradients(spec, tile.replace(cotangents=ct), products, tangents), tile.cotangents
+    )
+    return transposed(jax.tree.map(lambda x: x.astype(tile.dtype), tangents))[0]
