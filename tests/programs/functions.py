@@ -13,6 +13,7 @@ from jax import lax
 
 import jlogp
 from tests.programs.inputs import COLUMNS, VOCAB_SIZE, other_model, weighted_sum
+from tests.tiles import tiny
 
 SOFTCAP = 3.0
 BETA = 0.3
@@ -21,7 +22,7 @@ STATS = ("logprobs", "entropy", "logsumexp")
 
 def implementation(tiles):
     """The value of `implementation=` that gives tiles of this many rows and columns."""
-    return None
+    return tiles and tiny(*tiles)
 
 
 class HeadKind(NamedTuple):
