@@ -4,7 +4,7 @@ from jlogp._api.divergences import js_divergence, kl_divergence
 from jlogp._api.logprobs import LogProbFunction, gather_logprobs, token_logprobs, token_stats
 from jlogp._api.loss import token_loss
 from jlogp._api.normalise import TokenStats
-from jlogp._api.packing import next_token_labels, reset_position_ids, sum_per_segment
+from jlogp._api.packing import next_token_labels, reset_position_ids, segment_ids_from_positions, sum_per_segment
 from jlogp._api.sampling import Sample, sample_tokens
 from jlogp._api.top import top_logprobs
 from jlogp._logits.adapters import LoRAWeights
@@ -25,6 +25,7 @@ __all__ = [
     "next_token_labels",
     "reset_position_ids",
     "sample_tokens",
+    "segment_ids_from_positions",
     "sum_per_segment",
     "token_logprobs",
     "token_loss",

@@ -56,7 +56,7 @@ def lowered(program, platforms=("cuda", "tpu")):
 
 
 def test_every_function_of_logits_is_listed():
-    others = {"lazy_logits", "next_token_labels", "reset_position_ids", "sum_per_segment"}
+    others = {"lazy_logits", "next_token_labels", "reset_position_ids", "segment_ids_from_positions", "sum_per_segment"}
     assert {name for name in jlogp.__all__ if name.islower()} - others <= CALLS.keys()
 
 
