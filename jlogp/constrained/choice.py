@@ -26,7 +26,8 @@ class _Leader(NamedTuple):
     child: Array  # -1 before the first
     logit: Array
     noise: Array
-    log_odds_against: Array  # log sum over the other children of exp((their logit - logit) / temperature)
+    extra: Array  # For ending, `logit` is the best end token's and the others multiply its odds by exp(extra).
+    log_odds_against: Array  # The log of the other children's total probability over its own, at the temperature.
 
 
 class Chooser(NamedTuple):
@@ -74,13 +75,28 @@ class Chooser(NamedTuple):
             present = offsets < counts[:, None]
             children = jnp.where(present, first + offsets, 0)
             tokens = jnp.where(present, trie.tokens[trie.index(children, depth)], -1)
-            scores = replicated(take_logits(logits, tokens, **head._asdict())).astype(dtype)
-            return self._overtake(leader, jnp.where(present, children, -1), scores, self._noise(children))
+            scores = replicated(take_logits(logits, trie.with_other_ends(tokens), **head._asdict())).astype(dtype)
+            scores, extra = self._merge_ends(tokens == trie.eos_id, scores[:, :size], scores[:, size:])
+            return self._overtake(leader, jnp.where(present, children, -1), scores, self._noise(children), extra)
 
         nothing = jnp.full_like(self.temperature, -jnp.inf)
-        start = _Leader(jnp.full_like(node, -1), nothing, nothing, nothing)
+        start = _Leader(jnp.full_like(node, -1), nothing, nothing, jnp.zeros_like(nothing), nothing)
         start = vary_by_row(start, (logits, node, self.keys), head)
         return lax.fori_loop(0, -(-counts.max(initial=0) // size), enter, start)
+
+    def _merge_ends(self, is_end: Array, scores: Array, others: Array) -> tuple[Array, Array]:
+        """Each child's `logit` and `extra`, given the logits `[B, E]` of the end tokens that the trie leaves out."""
+        if not others.shape[1]:
+            return scores, jnp.zeros_like(scores)
+        ends = jnp.concatenate([scores.max(1, keepdims=True, where=is_end, initial=-jnp.inf), others], axis=1)
+        best = ends.max(1, keepdims=True)
+        extra = jax.nn.logsumexp(self._gap(ends, best), axis=1, keepdims=True)
+        return jnp.where(is_end, best, scores), jnp.where(is_end, extra, 0)
+
+    def _gap(self, logit: Array, reference: Array) -> Array:
+        # Subtracting first survives a large common offset and a tiny temperature; equal infinities tie.
+        scale = jnp.where(self.temperature > 0, self.temperature, 1)[:, None]
+        return jnp.where(logit == reference, 0, (logit - reference) / scale)
 
     def _noise(self, children: Array) -> Array:
         """Gumbel noise keyed by row and child, so that a sample does not depend on how the work was divided."""
@@ -94,21 +110,17 @@ class Chooser(NamedTuple):
         return jnp.where(self.temperature[:, None] > 0, noise, 0)
 
     def _overtake(self, leader: _Leader, *entrants: Array) -> _Leader:
-        """The leader after `entrants` (children, logits and noise, each `[B, K]`) have joined."""
-        child, logit, noise = (
+        """The leader after `entrants` (the first four fields, each `[B, K]`) have joined."""
+        child, logit, noise, extra = (
             jnp.concatenate([old[:, None], new], axis=1) for old, new in zip(leader, entrants, strict=False)
         )
         present = child >= 0
-        scale = jnp.where(self.temperature > 0, self.temperature, 1)[:, None]
-
-        def above(reference: Array) -> Array:
-            # Subtracting first survives a large common offset and a tiny temperature; equal infinities tie.
-            return jnp.where(present, jnp.where(logit == reference, 0, (logit - reference) / scale), -jnp.inf)
-
         highest = jnp.max(logit, axis=1, keepdims=True, where=present, initial=-jnp.inf)
-        winner = jnp.argmax(jnp.where(present, above(highest) + noise, -jnp.inf), axis=1, keepdims=True)
-        won = [jnp.take_along_axis(field, winner, axis=1) for field in (child, logit, noise)]
-        gaps = above(won[1])
+        # A greedy row ends only if one end token is the likeliest on its own, as when decoding a token at a time.
+        standing = self._gap(logit, highest) + noise + jnp.where(self.temperature[:, None] > 0, extra, 0)
+        winner = jnp.argmax(jnp.where(present, standing, -jnp.inf), axis=1, keepdims=True)
+        won = [jnp.take_along_axis(field, winner, axis=1) for field in (child, logit, noise, extra)]
+        gaps = jnp.where(present, self._gap(logit, won[1]) + (extra - won[3]), -jnp.inf)
         losers = jnp.where(jnp.arange(child.shape[1])[None] == winner, -jnp.inf, gaps)
         against = jnp.concatenate([losers, leader.log_odds_against[:, None] + gaps[:, :1]], axis=1)
-        return _Leader(won[0][:, 0], won[1][:, 0], won[2][:, 0], jax.nn.logsumexp(against, axis=1))
+        return _Leader(won[0][:, 0], won[1][:, 0], won[2][:, 0], won[3][:, 0], jax.nn.logsumexp(against, axis=1))

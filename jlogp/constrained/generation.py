@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jlogp._base.closures import jit_with_captured_arguments
 from jlogp._base.shapes import as_array, check_per_token, check_shape, first_offender
 from jlogp._logits.layout import VocabLayout
 from jlogp._logits.lazy import Logits, result_dtype
@@ -18,7 +17,6 @@ from jlogp.constrained.choice import Chooser
 from jlogp.constrained.model import (
     Head,
     StepFn,
-    as_pytree,
     call,
     call_overhead,
     check_inputs,
@@ -27,6 +25,7 @@ from jlogp.constrained.model import (
     vary_by_row,
 )
 from jlogp.constrained.trie import TokenTrie
+from jlogp.constrained.weights import jit_with_current_weights
 
 WORTH_COMPILING = 1.25  # A width gets its own copy of the model if the next one would cost this many times as much.
 
@@ -34,10 +33,10 @@ WORTH_COMPILING = 1.25  # A width gets its own copy of the model if the next one
 class Generation(NamedTuple):
     """What `generate` returns. `L` is the trie's `max_length`."""
 
-    tokens: Array  # [B, L]: the option's tokens, then `eos_id` to the end of the row
+    tokens: Array  # [B, L]: the option's tokens, then the first end token to the end of the row
     lengths: Array  # [B]: the option's tokens, without the end token
     option: Array  # [B]: its index among those given; the first of any duplicates
-    logprobs: Array  # [B, L]: of each token among those allowed, the end token too; 0 where there was no choice
+    logprobs: Array  # [B, L]: of each token among those allowed, and of ending; 0 where there was no choice
     model_calls: Array  # []: calls of `step_fn`
 
 
@@ -66,8 +65,8 @@ def generate(
     Args:
         key: A random key.
         step_fn: `(state, tokens [B, W], valid [B, W]) -> (logits [B, V], state)`. It reads each row's valid tokens,
-            which are at the front, and returns the logits after the last. A row with none has finished. Pass a method
-            of a pytree (`model.step`) or a `jax.tree_util.Partial`, if the weights may change between calls.
+            which are at the front, and returns the logits after the last. A row with none has finished. It may be
+            any callable, and runs on the weights that it has at the time of this call.
         state: Any pytree, such as a KV cache, after the prompt.
         logits: `[B, V]` after the prompt, an array or `LazyLogits`.
         trie: The options.
@@ -78,13 +77,31 @@ def generate(
         vocab_size: The real size of a padded vocabulary, or its `VocabLayout`.
         vocab_axis: The mesh axis that splits the vocabulary, as for `token_logprobs`.
 
-    Under an outer `jit`, a traced token id outside the vocabulary or a negative temperature gives NaN log-probs.
+    Returns:
+        A `Generation`. Under an outer `jit`, a traced token id outside the vocabulary or a negative temperature gives
+        NaN log-probs.
+
+    Raises:
+        ValueError: If a concrete token id or temperature is out of range, a shape is wrong, or `step_fn` is found to
+            compute with weights that have been replaced.
+        TypeError: If `step_fn` does not return logits and a state of the structure that it was given.
+
+    Example:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> from jlogp.constrained import TokenTrie, generate
+        >>> logits = jnp.array([[0.0, 1.0, 2.0]])
+        >>> trie = TokenTrie.from_sequences([[1], [2, 1]], eos_id=0)
+        >>> def step(state, tokens, valid):
+        ...     return logits, state
+        >>> generate(jax.random.key(0), step, (), logits, trie, temperature=0, width=1).option.tolist()
+        [1]
     """
     head = Head(vocab_size, vocab_axis)
     check_inputs(logits, trie, head)
     temperature = _checked_temperature(temperature, batch=logits.shape[0])
     widths = _widths(width, call_overhead(logits.shape[0]))
-    return _generate((widths, head), key, as_pytree(step_fn), state, logits, trie, temperature)
+    return _generate((widths, head), step_fn, state, key, logits, trie, temperature)
 
 
 def _checked_temperature(temperature: ArrayLike, batch: int) -> Array:
@@ -112,12 +129,12 @@ def _ladder(widest: int, overhead: float) -> list[int]:
     return [*kept, 1]
 
 
-@jit_with_captured_arguments
+@jit_with_current_weights
 def _generate(
     static: tuple[tuple[int, ...], Head],
-    key: Array,
     step_fn: StepFn,
     state: Any,
+    key: Array,
     logits: Logits,
     trie: TokenTrie,
     temperature: Array,

@@ -1,14 +1,12 @@
 """The caller's side of constrained decoding: its step function, its logits and its vocabulary."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
 
 from jlogp._api.call import request
 from jlogp._base.axes import as_axes, as_spec, mesh_of, vary, varying_axes
@@ -49,19 +47,6 @@ def check_inputs(logits: Logits, trie: TokenTrie, head: Head) -> None:
             f"the trie has token id {token}, outside the vocabulary of {size} tokens; "
             "check that its options and eos_id come from this model's tokenizer"
         )
-
-
-def as_pytree(step_fn: StepFn) -> StepFn:
-    """`step_fn` as an argument for `jit`, with its weights as leaves where they can be seen.
-
-    Any other function is traced once, as under `jax.jit`, and keeps the arrays that it saw then.
-    """
-    if isinstance(step_fn, Partial):
-        return step_fn
-    exposed = Partial(step_fn.__func__, step_fn.__self__) if inspect.ismethod(step_fn) else step_fn
-    if all(isinstance(leaf, Array | np.ndarray) for leaf in jax.tree.leaves(exposed)):
-        return exposed
-    return Partial(step_fn)
 
 
 def call(step_fn: StepFn, state: Any, tokens: Array, valid: Array, like: Logits, head: Head) -> tuple[Logits, Any]:

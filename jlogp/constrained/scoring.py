@@ -11,14 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jlogp._api.logprobs import gather_logprobs
-from jlogp._base.closures import jit_with_captured_arguments
 from jlogp._base.shapes import check_shape
 from jlogp._logits.layout import VocabLayout
 from jlogp._logits.lazy import Logits
 from jlogp.constrained.model import (
     Head,
     StepFn,
-    as_pytree,
     call,
     call_overhead,
     check_inputs,
@@ -28,6 +26,7 @@ from jlogp.constrained.model import (
 )
 from jlogp.constrained.schedule import Schedule, cheapest, plan
 from jlogp.constrained.trie import TokenTrie, padded
+from jlogp.constrained.weights import jit_with_current_weights
 
 MOST_ROWS = 32  # lanes times batch, unless told otherwise; each row holds a copy of its state
 MOST_WIDTH = 16
@@ -51,14 +50,33 @@ def score_options(
     vocab_size: int | VocabLayout | None = None,
     vocab_axis: Hashable = None,
 ) -> Array:
-    """`[B, options]`: the log-prob, over the whole vocabulary, that the model writes each option and then ends.
+    """The log-prob, over the whole vocabulary, that the model writes each option and then any of the end tokens.
 
-    `step_fn`, `state`, `logits`, `vocab_size` and `vocab_axis` are as for `generate`. Every token needs its logits,
-    so such a `step_fn` reads one token a call. One that returns the logits `[B, W, V]` after every token reads whole
-    runs.
+    Args:
+        step_fn: As for `generate`. Every token needs its logits, so such a function reads one token a call. One that
+            returns the logits `[B, W, V]` after every token reads whole runs.
+        state: Any pytree, such as a KV cache, after the prompt.
+        logits: `[B, V]` after the prompt, an array or `LazyLogits`.
+        trie: The options. The walk is planned on the host, so a jitted caller must close over the trie.
+        lanes: How many branches of the trie run at once under `jax.vmap`, each with its own copy of the state.
+        vocab_size: As for `generate`.
+        vocab_axis: As for `generate`.
 
-    It runs under `jax.vmap` over `lanes` branches of the trie, each with its own copy of the state. The walk is planned
-    on the host, so a jitted caller must close over `trie` rather than take it as an argument.
+    Returns:
+        Log-probs `[B, options]`.
+
+    Raises:
+        ValueError: Where `generate` does, or if `lanes` is below 1.
+        TypeError: Where `generate` does, or if the trie is traced.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jlogp.constrained import TokenTrie, score_options
+        >>> logits = jnp.log(jnp.array([[0.2, 0.3, 0.5]]))
+        >>> trie = TokenTrie.from_sequences([[], [2]], eos_id=[0, 1])
+        >>> scores = score_options(lambda state, tokens, valid: (logits, state), (), logits, trie)
+        >>> [round(p, 4) for p in jnp.exp(scores[0]).tolist()]
+        [0.5, 0.25]
     """
     head = Head(vocab_size, vocab_axis)
     check_inputs(logits, trie, head)
@@ -67,8 +85,8 @@ def score_options(
     if lanes is not None and operator.index(lanes) < 1:
         raise ValueError(f"lanes must be at least 1, but is {lanes}")
 
-    step_fn, batch = as_pytree(step_fn), max(1, logits.shape[0])
-    takes_blocks = _probe.eval_shape(step_fn, state, logits, head).ndim == 3
+    batch = max(1, logits.shape[0])
+    takes_blocks = _logits_rank(head, step_fn, state, logits).ndim == 3
     lanes, width = cheapest(
         trie,
         lanes=[lanes] if lanes else [2**power for power in range(max(1, (MOST_ROWS // batch).bit_length()))],
@@ -82,7 +100,7 @@ def score_options(
     return scores[:, : int(trie.num_options)]
 
 
-@jit_with_captured_arguments
+@jit_with_current_weights
 def _score(
     static: tuple[_Sizes, Head],
     step_fn: StepFn,
@@ -138,11 +156,16 @@ def _next_places(trie: TokenTrie, node: Array, depths: Array, valid: Array, size
 def _logprobs_at(logits: Logits, trie: TokenTrie, places: Array, head: Head) -> Array:
     """`[W, K, B]`: the log-probs of the tokens at `places [W, K]`, under `[B, W, V]` logits, or `[B, V]` if W is 1."""
     batch, size = logits.shape[0], places.shape[1]
-    ids = jnp.tile(trie.tokens.at[places].get(mode="fill", fill_value=-1), (batch, 1)).reshape(*logits.shape[:-1], size)
+    tokens = trie.tokens.at[places].get(mode="fill", fill_value=-1)
+    ids = jnp.tile(trie.with_other_ends(tokens), (batch, 1)).reshape(*logits.shape[:-1], size + len(trie.other_ends))
     if size > MOST_GATHERED:
         logits, head = materialize(logits, head)
-    logprobs = replicated(gather_logprobs(logits, ids, **head._asdict()))
-    return jnp.moveaxis(logprobs.reshape(batch, *places.shape), 0, -1)
+    logprobs = replicated(gather_logprobs(logits, ids, **head._asdict())).reshape(batch, len(places), ids.shape[-1])
+    logprobs, others = logprobs[..., :size], logprobs[..., size:]
+    if len(trie.other_ends):
+        ending = jnp.logaddexp(logprobs, jax.nn.logsumexp(others, -1, keepdims=True))
+        logprobs = jnp.where(tokens[None] == trie.eos_id, jnp.minimum(ending, 0), logprobs)
+    return jnp.moveaxis(logprobs, 0, -1)
 
 
 def _copy(source: list[Array], rows: Array, target: list[Array], target_rows: Array) -> list[Array]:
@@ -157,10 +180,11 @@ def _copy(source: list[Array], rows: Array, target: list[Array], target_rows: Ar
     return lax.fori_loop(0, wanted.sum(), move, target)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _probe(step_fn: StepFn, state: Any, logits: Logits, head: Head) -> Logits:
-    """A call that is only traced, to see what it returns."""
-    return call(step_fn, state, *_block(logits.shape[0], 1), logits, head)[0]
+@jit_with_current_weights
+def _logits_rank(head: Head, step_fn: StepFn, state: Any, logits: Logits) -> Array:
+    """An empty array with as many axes as `step_fn`'s logits. The model is traced for it, but not run."""
+    result = jax.eval_shape(lambda: call(step_fn, state, *_block(logits.shape[0], 1), logits, head)[0])
+    return jnp.zeros((0,) * result.ndim)
 
 
 def _block(batch: int, width: int) -> tuple[Array, Array]:

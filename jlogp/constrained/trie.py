@@ -16,6 +16,7 @@ MAX_OPTION_TOKENS = 2**16 - 1  # building takes a pass for each level, and resul
 MAX_TOKEN_ID = 2**31 - 2
 
 Encode = Callable[[str], Sequence[int]]
+EndIds = int | Sequence[int]
 
 
 class Nodes(NamedTuple):
@@ -32,7 +33,8 @@ class Nodes(NamedTuple):
 class TokenTrie:
     """The options that a model may answer with. Build one with `from_strings`, `from_prompt` or `from_sequences`.
 
-    Its arrays are padded to powers of two, so tries with the same `padded_size` share compiled code.
+    Its arrays are padded to powers of two, so tries with the same `padded_size` and number of end tokens share
+    compiled code.
     """
 
     tokens: Array  # every option and its end token, one after another
@@ -40,7 +42,8 @@ class TokenTrie:
     leaves: Array  # [options]: the node where each ends; duplicates share one
     nodes: Nodes
     num_options: Array
-    eos_id: Array
+    eos_id: Array  # The first end token stands for all of them in `tokens`.
+    other_ends: Array  # These are the rest, [end tokens - 1].
     largest_token: Array
     max_length: int = dataclasses.field(metadata={"static": True})  # room for the longest option and its end token
 
@@ -72,11 +75,33 @@ class TokenTrie:
         valid = offsets < counts[:, None]
         return jnp.where(valid, self.tokens[self.index(node, start)[:, None] + offsets], self.eos_id), valid
 
+    def with_other_ends(self, tokens: Array) -> Array:
+        """Each row of `tokens [N, K]` and then `other_ends`, or -1 for those in a row that has no end token."""
+        others = jnp.where((tokens == self.eos_id).any(1, keepdims=True), self.other_ends[None], -1)
+        return jnp.concatenate([tokens, others], axis=1)
+
     @classmethod
-    def from_sequences(cls, sequences: Iterable[Sequence[int]], *, eos_id: int) -> "TokenTrie":
-        """A trie of token sequences, given without their end token. They may be empty, repeat, or begin one another."""
-        eos_id = _checked_eos_id(eos_id)
-        tokens, lengths = _flatten(sequences, eos_id)
+    def from_sequences(cls, sequences: Iterable[Sequence[int]], *, eos_id: EndIds) -> "TokenTrie":
+        """A trie of token sequences.
+
+        Args:
+            sequences: The options' token ids, without an end token. They may be empty, repeat, or begin one another.
+            eos_id: The end token, or a list of tokens of which any ends an option.
+
+        Returns:
+            The trie.
+
+        Raises:
+            ValueError: If there is no option or no end token, an id is negative, or an option holds an end token.
+            TypeError: If an id is not an integer.
+
+        Example:
+            >>> from jlogp.constrained import TokenTrie
+            >>> int(TokenTrie.from_sequences([[5], [5, 6]], eos_id=[0, 2]).num_options)
+            2
+        """
+        end_ids = _checked_end_ids(eos_id)
+        tokens, lengths = _flatten(sequences, end_ids)
         starts = np.cumsum(lengths) - lengths
         room = padded(len(lengths), least=64)
         nodes, leaves = _build_nodes(tokens, starts, lengths, capacity=2 * room)
@@ -86,18 +111,37 @@ class TokenTrie:
             "leaves": _pad(leaves, room),
             "nodes": Nodes(*nodes),
             "num_options": np.int32(len(lengths)),
-            "eos_id": np.int32(eos_id),
-            "largest_token": np.int32(tokens.max()),
+            "eos_id": np.int32(end_ids[0]),
+            "other_ends": np.array(end_ids[1:], np.int32),
+            "largest_token": np.int32(max(tokens.max(), *end_ids)),
         }
         with jax.ensure_compile_time_eval():  # a trie built inside a jitted function is still a constant
             return cls(**jax.device_put(trie), max_length=padded(int(lengths.max()), least=32))
 
     @classmethod
-    def from_strings(cls, options: Iterable[str], encode: Encode, *, eos_id: int, prefix: str = "") -> "TokenTrie":
+    def from_strings(cls, options: Iterable[str], encode: Encode, *, eos_id: EndIds, prefix: str = "") -> "TokenTrie":
         """A trie of the tokens that follow `encode(prefix)` in each `encode(prefix + option)`.
 
-        Raises `ValueError` if a token spans the boundary, as `" yes"` does after the prefix `"Answer: "`: a model that
-        has read the whole prefix could no longer write that token. `from_prompt` handles such a prefix.
+        Args:
+            options: The strings.
+            encode: From a string to a list of token ids, with no special token appended.
+            eos_id: The end token, or a list of tokens of which any ends an option.
+            prefix: The text that the model has read before an option.
+
+        Returns:
+            The trie.
+
+        Raises:
+            ValueError: Where `from_sequences` does, or if a token spans the boundary, as `" yes"` does after the prefix
+                `"Answer: "`. A model that has read the whole prefix could no longer write that token. `from_prompt`
+                handles such a prefix.
+            TypeError: If an option is not a string, or `encode` returns anything but a flat list of ids.
+
+        Example:
+            >>> from jlogp.constrained import TokenTrie
+            >>> trie = TokenTrie.from_strings(["yes", "no"], lambda text: list(text.encode()), eos_id=0)
+            >>> trie.tokens[:4].tolist()
+            [121, 101, 115, 0]
         """
         options = _strings(options)
         context = _encoded(encode, prefix)
@@ -113,11 +157,30 @@ class TokenTrie:
 
     @classmethod
     def from_prompt(
-        cls, prompt: str, options: Iterable[str], encode: Encode, *, eos_id: int
+        cls, prompt: str, options: Iterable[str], encode: Encode, *, eos_id: EndIds
     ) -> tuple[list[int], "TokenTrie"]:
         """The prompt's tokens for the model to read, and a trie of what follows them in each `encode(prompt + option)`.
 
         Where a token spans the boundary, the prompt's tokens stop before it and the trie spells the rest.
+
+        Args:
+            prompt: The text before an option.
+            options: The strings.
+            encode: From a string to a list of token ids, with no special token appended.
+            eos_id: The end token, or a list of tokens of which any ends an option.
+
+        Returns:
+            The tokens to give the model, and the trie.
+
+        Raises:
+            ValueError: Where `from_sequences` does.
+            TypeError: Where `from_strings` does.
+
+        Example:
+            >>> from jlogp.constrained import TokenTrie
+            >>> tokens, trie = TokenTrie.from_prompt("A:", ["yes", "no"], lambda text: list(text.encode()), eos_id=0)
+            >>> tokens
+            [65, 58]
         """
         context = _encoded(encode, prompt)
         splits = [_split(context, _encoded(encode, prompt + option)) for option in _strings(options)]
@@ -162,7 +225,7 @@ def _split(context: list[int], whole: list[int]) -> tuple[int, list[int]]:
     return kept, whole[kept:]
 
 
-def _flatten(sequences: Iterable[Sequence[int]], eos_id: int) -> tuple[np.ndarray, np.ndarray]:
+def _flatten(sequences: Iterable[Sequence[int]], end_ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
     """All tokens in one array, with the end token after each option, and each option's length with it."""
     rows = [row.tolist() if hasattr(row, "tolist") else row for row in sequences]
     try:
@@ -180,20 +243,24 @@ def _flatten(sequences: Iterable[Sequence[int]], eos_id: int) -> tuple[np.ndarra
     ends = np.cumsum(lengths)
     for bad, fault in [
         ((tokens < 0) | (tokens > MAX_TOKEN_ID), f"but token ids run from 0 to {MAX_TOKEN_ID}"),
-        (tokens == eos_id, "which is the end token. Give options without it: the trie adds it"),
+        (np.isin(tokens, end_ids), "which is the end token or one of them. Give options without it: the trie adds it"),
     ]:
         if bad.any():
             at = bad.argmax()
             raise ValueError(f"Option {np.searchsorted(ends, at, 'right')} has token {tokens[at]}, {fault}.")
-    return np.insert(tokens.astype(np.int32), ends, eos_id), lengths + 1
+    return np.insert(tokens.astype(np.int32), ends, end_ids[0]), lengths + 1
 
 
-def _checked_eos_id(eos_id: int) -> int:
-    if np.ndim(eos_id) or np.asarray(eos_id).dtype.kind not in "iu":
-        raise TypeError(f"eos_id must be one integer, but is {eos_id!r}.")
-    if not 0 <= int(eos_id) <= MAX_TOKEN_ID:
+def _checked_end_ids(eos_id: EndIds) -> list[int]:
+    """The end tokens without repeats, which would count twice in the probability of ending."""
+    ids = np.atleast_1d(eos_id)
+    if not ids.size:
+        raise ValueError("eos_id is empty: an option needs at least one end token.")
+    if ids.ndim > 1 or ids.dtype.kind not in "iu":
+        raise TypeError(f"eos_id must be an integer or a list of integers, but is {eos_id!r}.")
+    if ids.min() < 0 or ids.max() > MAX_TOKEN_ID:
         raise ValueError(f"eos_id is {eos_id}, but token ids run from 0 to {MAX_TOKEN_ID}.")
-    return int(eos_id)
+    return list(dict.fromkeys(ids.tolist()))
 
 
 def _check_size(lengths: np.ndarray) -> None:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jlogp import next_token_labels, reset_position_ids, sum_per_segment
+from jlogp import next_token_labels, reset_position_ids, segment_ids_from_positions, sum_per_segment, token_logprobs
 
 
 def test_labels_stop_at_a_packed_boundary():
@@ -43,6 +43,40 @@ def test_against_python_loops(segments, mask):
     np.testing.assert_array_equal(reset_position_ids(segments), positions)
     np.testing.assert_array_equal(sum_per_segment(tokens, segments, 3), sums)
     np.testing.assert_array_equal(sum_per_segment(tokens, 4 * segments, 12)[:, 3::4], sums)
+    for padding in (-1, 3):
+        from_zero, options = np.where(segments, segments - 1, padding), {"padding_id": padding}
+        np.testing.assert_array_equal(next_token_labels(tokens, mask=mask, segment_ids=from_zero, **options), labels)
+        np.testing.assert_array_equal(reset_position_ids(from_zero, **options), positions)
+        np.testing.assert_array_equal(sum_per_segment(tokens, from_zero, 5, **options)[:, :3], sums)
+
+
+@settings(max_examples=50)
+@given(arrays(np.int32, (2, 8), elements=st.integers(-1, 4)), arrays(bool, (2, 8)))
+def test_segments_from_positions_against_a_python_loop(positions, mask):
+    expected = np.zeros((2, 8), int)
+    for b in range(2):
+        segment, previous = 0, np.inf
+        for t in np.flatnonzero(mask[b] & (positions[b] >= 0)):
+            segment, previous = segment + (positions[b, t] <= previous), positions[b, t]
+            expected[b, t] = segment
+    np.testing.assert_array_equal(segment_ids_from_positions(positions, mask=mask), expected)
+    np.testing.assert_array_equal(segment_ids_from_positions(positions, mask=mask, padding_id=-1), expected - 1)
+
+
+def test_traced_segments_with_another_padding_id_end_in_nan():
+    @jax.jit
+    def run(ids):
+        logprobs = token_logprobs(jnp.zeros((2, 6, 4)), next_token_labels(ids * 0, segment_ids=ids), mask=ids > 0)
+        return logprobs.sum(-1), sum_per_segment(ids, ids, 2).sum(-1), reset_position_ids(ids)
+
+    loss, sums, positions = run(np.array([[0, 0, 0, 1, 1, -1], [1, 1, 2, 2, 0, 0]]))
+    np.testing.assert_allclose([loss, sums], [[np.nan, -2 * np.log(4)], [np.nan, 6]], rtol=1e-6)
+    assert positions.tolist() == [[2**31 - 1] * 6, [0, 1, 0, 1, 0, 0]]
+
+
+def test_a_padding_id_does_not_wrap_round_in_a_narrow_type():
+    assert reset_position_ids(np.uint8([0, 0, 255, 255]), padding_id=-1).tolist() == [0, 1, 0, 1]
+    assert reset_position_ids(np.uint32([0, 0]), padding_id=-1).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("count", [1, 20])
@@ -66,6 +100,7 @@ def test_empty_axes(shape):
     ids = np.zeros(shape, int)
     assert next_token_labels(ids, mask=ids, segment_ids=ids).shape == reset_position_ids(ids).shape == shape
     assert sum_per_segment(ids, ids, 3).shape == (shape[0], 3)
+    assert segment_ids_from_positions(ids).shape == shape
 
 
 @pytest.mark.parametrize("spec", [("data", None), ("data", "time")])
@@ -74,7 +109,8 @@ def test_rows_sharded_over_explicit_axes(spec):
     sharded = jax.device_put(plain, NamedSharding(jax.make_mesh((2, 2), ("data", "time")), PartitionSpec(*spec)))
 
     def everything(ids):
-        return next_token_labels(ids, mask=ids, segment_ids=ids), reset_position_ids(ids), sum_per_segment(ids, ids, 9)
+        labels, segments = next_token_labels(ids, mask=ids, segment_ids=ids), segment_ids_from_positions(ids, mask=ids)
+        return labels, segments, reset_position_ids(ids), sum_per_segment(ids, ids, 9)
 
     jax.tree.map(np.testing.assert_array_equal, everything(sharded), everything(plain))
     jax.tree.map(np.testing.assert_array_equal, jax.vmap(everything)(sharded), everything(plain))
@@ -102,3 +138,9 @@ def test_bad_input_is_named():
         reset_position_ids(1)
     with pytest.raises(TypeError, match="static"):
         jax.jit(sum_per_segment)(np.ones(2), np.ones(2, int), 1)
+    with pytest.raises(TypeError, match="padding_id must be an integer that is static"):
+        jax.jit(reset_position_ids)(np.ones(2, int), padding_id=-1)
+    with pytest.raises(ValueError, match="hold 2, but num_segments is 2 and sequences count from 0"):
+        sum_per_segment([1, 1], [0, 2], 2, padding_id=-1)
+    with pytest.raises(ValueError, match="padding_id must be 0 or negative"):
+        segment_ids_from_positions([0, 0], padding_id=1)
