@@ -65,20 +65,6 @@ def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
     return Closure([*traced.consts, *values], Program(lifted.jaxpr, results)), results
 
 
-def jit_with_captured_arguments(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`jit` for `fn(static, *args)`, except that the arrays which it closes over are not compiled in.
-
-    As constants, the weights of a 135M model make compilation several times slower. Unlike `close`, and like `jit`,
-    it traces once: to trace a whole model takes longer than to run it.
-    """
-
-    def run(static: Hashable, *args: Any) -> Any:
-        traced, results = jax.make_jaxpr(fn, static_argnums=0, return_shape=True)(static, *args)
-        return call_jitted(Closure(list(traced.consts), Program(traced.jaxpr, results)), *jax.tree.leaves(args))
-
-    return run
-
-
 call_jitted = jax.jit(Closure.__call__)
 
 _STRUCTURES: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
