@@ -1,7 +1,8 @@
 """Exact per-token log-probabilities that never hold the logits."""
 
+from jlogp._api.defer import defer
 from jlogp._api.divergences import js_divergence, kl_divergence
-from jlogp._api.logprobs import LogProbFunction, gather_logprobs, token_logprobs, token_stats
+from jlogp._api.logprobs import LogProbFunction, gather_logprobs, token_entropy, token_logprobs, token_stats
 from jlogp._api.loss import token_loss
 from jlogp._api.packing import next_token_labels, reset_position_ids, segment_ids_from_positions, sum_per_segment
 from jlogp._api.sampling import Sample, sample_tokens
@@ -18,6 +19,7 @@ __all__ = [
     "Sample",
     "TokenStats",
     "VocabLayout",
+    "defer",
     "gather_logprobs",
     "js_divergence",
     "kl_divergence",
@@ -27,6 +29,7 @@ __all__ = [
     "sample_tokens",
     "segment_ids_from_positions",
     "sum_per_segment",
+    "token_entropy",
     "token_logprobs",
     "token_loss",
     "token_stats",

@@ -16,10 +16,11 @@ from jlogp._base.axes import as_spec, automatic, mesh_of
 from jlogp._base.shapes import check_shape, first_offender, integers, per_token, to_int32, where_rows
 from jlogp._logits.adapters import Adapter
 from jlogp._logits.head_fn import Function
-from jlogp._logits.heads import Adjusted, Given, Head, Matmul, innermost, map_parts, with_innermost
+from jlogp._logits.heads import Adjusted, Given, Head, Matmul, fit_columns, innermost, map_parts, with_innermost
 from jlogp._logits.layout import VocabLayout, token_count
 from jlogp._logits.lazy import LazyLogits, Logits, as_head
-from jlogp._logits.tokens import explicit_layout, spread_tokens
+from jlogp._logits.tokens import explicit_layout, flatten_tokens, spread_tokens
+from jlogp._logits.traced import Traced
 
 
 def naive_logprobs(logits: Logits | ArrayLike, labels: ArrayLike) -> jax.Array:
@@ -60,7 +61,7 @@ def _score(
         return map_parts(lambda x, role: where_rows(ids >= 0, x, 1 if role.rank else 0) if role.tokens else x, spread)
 
     def score(head: Head, ids: jax.Array) -> jax.Array:
-        z = _full_logits(head, dtype)
+        z = _full_logits(fit_columns(head, head.columns), dtype)
         z = z[..., vocab_size.sharded_to_full[:size]] if isinstance(vocab_size, VocabLayout) else z[..., :size]
         logprobs = formula(z, jnp.where((ids >= 0) & (ids < size), ids, 0))
         return jnp.where(ids >= size, jnp.nan, jnp.where(ids >= 0, logprobs, 0))
@@ -78,8 +79,11 @@ def _full_logits(head: Head, dtype: jnp.dtype) -> jax.Array:
             return array.astype(dtype)
         case Matmul(hidden, matrix, vocab):
             return hidden.astype(dtype) @ (matrix if vocab == -1 else matrix.T).astype(dtype)
-        case Adjusted(base, bias, update, softcap):
+        case Traced():  # The function itself is gone, so this runs its equations on the whole arrays.
+            return flatten_tokens(head, head.shape[:-1]).logits(dtype).astype(dtype).reshape(head.shape)
+        case Adjusted(base, scale, bias, update, softcap):
             z = _full_logits(base, dtype)
+            z = z if scale is None else z * jnp.broadcast_to(jnp.asarray(scale, dtype), z.shape)
             z = z if bias is None else z + jnp.broadcast_to(bias.astype(dtype), z.shape)
             z = z if update is None else z + _low_rank_update(update, base, dtype)
             return z if softcap is None else softcap * jnp.tanh(z / softcap)

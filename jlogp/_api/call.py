@@ -12,16 +12,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jlogp._backends.xla import Xla
-from jlogp._base.axes import as_axes, mesh_of
+from jlogp._base.axes import Axes, as_axes, mesh_of
 from jlogp._base.shapes import Shape, as_array, check_per_token, check_shape, first_offender, integers, to_int32
 from jlogp._logits.adapters import Adapter
-from jlogp._logits.head_fn import Function
-from jlogp._logits.heads import Head, innermost
+from jlogp._logits.head_fn import Function, cut_if_possible
+from jlogp._logits.heads import Head, fit_columns, innermost, parts
 from jlogp._logits.layout import VocabLayout, token_count
 from jlogp._logits.lazy import LazyLogits, Logits, as_head
 from jlogp._mesh.blocks import map_blocks
 from jlogp._mesh.gradients import check_vocab_grad
-from jlogp._mesh.split import run_on_mesh, total_columns
+from jlogp._mesh.split import manual_axes, run_on_mesh, total_columns
 from jlogp._sweep.batch import Tokens
 from jlogp._sweep.spec import Backend, Spec
 from jlogp._sweep.sweeper import Sweeper
@@ -129,16 +129,20 @@ def checked_call(options: Options, **named: Logits | ArrayLike) -> Call:
         raise TypeError(
             f"unexpected keyword argument {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}"
         )
+    check_vocab_grad(vocab_grad := options.get("vocab_grad"))
     heads, (first, *others) = tuple(as_head(name, x) for name, x in named.items()), named
     full = heads[0].shape
-    for name, other in zip(others, heads[1:], strict=True):
-        check_shape(name, other, full, f"that of {first}")
-    shape, axes = full[:-1], as_axes(options.get("vocab_axis"))
+    shape, axes = full[:-1], as_axes(options.get("vocab_axis")) or _shown_axes(heads, named.values())
     size, columns = _vocab_size(options.get("vocab_size"), named.values()), total_columns(heads, axes)
+    for name, other in zip(others, heads[1:], strict=True):
+        # Shards of different widths would not hold the same tokens.
+        may_differ = size is not None and not isinstance(size, VocabLayout) and not manual_axes(heads, axes)
+        why = f"that of {first}; heads that differ only in their padding need vocab_size=, and a whole vocabulary"
+        check_shape(name, other, (*shape, None) if may_differ else full, why)
+        columns = min(columns, other.columns) if may_differ else columns
     if max(columns, math.prod(shape)) > MOST_TOKENS or not columns:
         raise ValueError(f"{first} has shape {full}, but V must be 1 to {MOST_TOKENS}, and so many tokens at most")
     count = token_count(size, columns)
-    check_vocab_grad(vocab_grad := options.get("vocab_grad"))
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     backend = _backend(options.get("implementation"))
     spec = Spec(backend, size if isinstance(size, VocabLayout) else count, axes, vocab_grad, precision)
@@ -159,9 +163,25 @@ def live_tokens(tokens: Tokens) -> Tokens:
 @functools.partial(jax.jit, static_argnums=0)
 def _run(spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
     run: Any = Sweeper.run if mesh_of((heads, tokens)).empty else run_on_mesh
+    tokens = live_tokens(tokens)
+    heads = tuple(cut_if_possible(head, tokens.live) for head in heads)
     if any(isinstance(innermost(head), Function) for head in heads):
-        return map_blocks(run, spec, heads, live_tokens(tokens))
-    return run(spec, heads, live_tokens(tokens))
+        return map_blocks(lambda spec, heads, tokens: run(spec, _same_width(spec, heads), tokens), spec, heads, tokens)
+    return run(spec, _same_width(spec, heads), tokens)
+
+
+def _same_width(spec: Spec, heads: tuple[Head, ...]) -> tuple[Head, ...]:
+    """All parts as wide as the largest, which is then not copied. Past `spec.vocab_size` their columns are padding."""
+    columns = heads[0].columns
+    if not isinstance(spec.vocab_size, VocabLayout) and not manual_axes(heads, spec.vocab_axes):
+        _, columns = max((x.size, x.shape[role.vocab]) for x, role in parts(heads) if role.vocab is not None)
+    return tuple(fit_columns(head, columns) for head in heads)
+
+
+def _shown_axes(heads: tuple[Head, ...], logits: Iterable[Any]) -> Axes:
+    """The Auto axes that a deferred model gives to its vocabulary. Explicit ones are read from the arrays' types."""
+    shown = next((x.vocab_axes for x in logits if isinstance(x, LazyLogits) and x.vocab_axes), ())
+    return shown and tuple(axis for axis in shown if axis in mesh_of(heads).auto_axes)
 
 
 def _backend(implementation: str | Backend | None) -> Backend:

@@ -51,7 +51,7 @@ def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
     module's parameters or a coefficient may have changed since the last call, and that must not compile anything.
     """
     traced, results = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
-    atoms = (atom for eqn in traced.jaxpr.eqns for atom in eqn.invars)
+    atoms = [*(atom for eqn in traced.jaxpr.eqns for atom in eqn.invars), *traced.jaxpr.outvars]
     numbers = {id(atom): atom for atom in atoms if isinstance(atom, Literal) and is_float(atom.aval)}
 
     def evaluate(consts: list, values: list, args: list) -> list:

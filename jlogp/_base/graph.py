@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jlogp._base.shapes import is_float
@@ -37,11 +38,16 @@ def linearised(eqn: JaxprEqn) -> Any:
 
 
 class Scope:
-    """One call of a jaxpr: the whole function, or the body of the equation `call` in `parent`."""
+    """One call of a jaxpr: the whole function, or the body of the equation `call` in `parent`.
 
-    def __init__(self, jaxpr: Any, parent: "Scope | None" = None, call: JaxprEqn | None = None):
+    A walk goes inside the primitives that are named in `calls`.
+    """
+
+    def __init__(
+        self, jaxpr: Any, parent: "Scope | None" = None, call: JaxprEqn | None = None, calls: frozenset = PLAIN_CALLS
+    ):
         self.jaxpr, self.consts = getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
-        self.parent, self.call = parent, call
+        self.parent, self.call, self.calls = parent, call, calls
         self._bodies: dict[int, Scope] = {}
 
     @functools.cached_property
@@ -63,7 +69,8 @@ class Scope:
         return Value(self, id(atom), atom)
 
     def body(self, eqn: JaxprEqn) -> "Scope":
-        return self._bodies.setdefault(id(eqn), Scope(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], self, eqn))
+        jaxpr = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+        return self._bodies.setdefault(id(eqn), Scope(jaxpr, self, eqn, self.calls))
 
     def run(
         self, args: Sequence[Any], wanted: Sequence["Value"] = (), literal: Callable[[Any], Any] = lambda x: x.val
@@ -87,6 +94,13 @@ class Scope:
                 results = bind(eqn, *inputs)
             env |= zip(eqn.outvars, results, strict=True)
         return list(map(read, self.jaxpr.outvars)), [found[v] if v in found else read(v.atom) for v in wanted]
+
+    @property
+    def is_jitted(self) -> bool:
+        """Whether a `jit` of the whole function holds this scope. That of a `jax.numpy` function has few equations."""
+        if self.parent is None or self.call is None:
+            return False
+        return (self.call.primitive.name == "jit" and len(self.jaxpr.eqns) > 3) or self.parent.is_jitted
 
     def is_within(self, other: "Scope") -> bool:
         return self is other or (self.parent is not None and self.parent.is_within(other))
@@ -114,14 +128,21 @@ class Value:
         return None if isinstance(self.atom, Literal) else self.scope.producers.get(self.atom)
 
     @property
+    def constant(self) -> Any:
+        """The array or number that it is, if the function closed over one; else None."""
+        if isinstance(self.atom, Literal):
+            return np.asarray(self.atom.val, self.dtype)
+        return dict(zip(self.scope.jaxpr.constvars, self.scope.consts, strict=True)).get(self.atom)
+
+    @property
     def operands(self) -> list["Value"]:
         return [self.scope.value(atom) for atom in self.eqn.invars] if self.eqn else []
 
-    def inlined(self, calls: frozenset[str] = PLAIN_CALLS) -> "Value":
+    def inlined(self) -> "Value":
         """The same value inside the calls that return it."""
-        if (eqn := self.eqn) is None or eqn.primitive.name not in calls:
+        if (eqn := self.eqn) is None or eqn.primitive.name not in self.scope.calls:
             return self
-        return self.scope.body(eqn).outputs[eqn.outvars.index(self.atom)].inlined(calls)
+        return self.scope.body(eqn).outputs[eqn.outvars.index(self.atom)].inlined()
 
     def ancestors(self) -> set["Value"]:
         """Itself and all that it is computed from."""

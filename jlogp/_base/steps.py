@@ -18,7 +18,7 @@ from jlogp._base.shapes import is_float
 # Primitives that return their operand, with at most a new type or placement.
 IDENTITIES = frozenset({"copy", "device_put", "mesh_cast", "name", "pvary", "reshard", "sharding_constraint"})
 ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type cos cosh digamma
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp cos cosh digamma
     div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log log1p log2 logistic lt max
     min mul ne neg not one_minus_square or pow reduce_precision rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
@@ -68,9 +68,10 @@ def elementwise_op(eqn: JaxprEqn | None) -> Op | None:
         return None
     if eqn.primitive.name in IDENTITIES:
         return _identity
+    if eqn.primitive.name == "convert_element_type":
+        return Cast(eqn.outvars[0].aval.dtype)
     if eqn.primitive.name in ELEMENTWISE:
-        params = tuple(sorted((eqn.params | {"sharding": None} if "sharding" in eqn.params else eqn.params).items()))
-        return _Elementwise(eqn.primitive, params, eqn.outvars[0].aval.dtype)
+        return _Elementwise(eqn.primitive, tuple(sorted(eqn.params.items())), eqn.outvars[0].aval.dtype)
     if eqn.primitive.name == "custom_jvp_call" and (primal := _whole(eqn.params["call_jaxpr"])):
         jvp = _whole(linearised(eqn))
         return jvp and _Custom(primal, jvp)
@@ -92,13 +93,13 @@ def peel(result: Value) -> tuple[Steps, list[Value]]:
 
 def _whole(jaxpr: Any) -> Steps | None:
     """A function that is elementwise throughout, as steps. Derivative rules inside it are dropped."""
-    scope = Scope(jaxpr)
+    scope = Scope(jaxpr, calls=PLAIN_CALLS | {"custom_jvp_call"})
     builder = Builder(scope.inputs)
     count = len(builder.inputs)
 
     @functools.cache
     def visit(value: Value) -> int:
-        value = value.inlined(PLAIN_CALLS | {"custom_jvp_call"})
+        value = value.inlined()
         if isinstance(value.atom, Literal) and not value.shape:
             return builder.add(_Constant(np.asarray(value.atom.val, value.dtype).tobytes(), value.dtype))
         if value.eqn and value.eqn.primitive.name == "broadcast_in_dim" and not value.operands[0].shape:
@@ -124,14 +125,22 @@ class _Constant:
 
 
 @dataclasses.dataclass(frozen=True)
+class Cast:
+    dtype: Any
+
+    def __call__(self, operands: Sequence[Array], wide: Any) -> Array:
+        if wide is None or not is_float(self):
+            return operands[0].astype(self.dtype)
+        return rounded(operands[0].astype(wide), self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
 class _Elementwise:
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
     dtype: Any
 
     def __call__(self, operands: Sequence[Array], wide: Any) -> Array:
-        if wide is not None and self.primitive is lax.convert_element_type_p and is_float(self):
-            return rounded(operands[0].astype(wide), self.dtype)
         result = self.primitive.bind(*_aligned(operands, wide), **dict(self.params))
         return result if wide is None or not is_float(self) else rounded(result, self.dtype)
 

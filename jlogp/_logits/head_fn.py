@@ -6,12 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jlogp._base.axes import as_spec, explicit_axes, mesh_of, varying_axes
+from jlogp._base.axes import as_spec, automatic, explicit_axes, mesh_of, vary, varying_axes
 from jlogp._base.closures import Closure, close
-from jlogp._base.shapes import check_shape, is_float, result_dtype
-from jlogp._logits.heads import STATIC, Head, Role
+from jlogp._base.shapes import check_shape, is_float, per_token, result_dtype, where_rows
+from jlogp._logits.cutting import CannotCutError
+from jlogp._logits.heads import STATIC, Head, Role, innermost, with_innermost
+from jlogp._logits.mixing import PROBE_ROWS, mixing_operation
+from jlogp._logits.modules import ModuleCall
+from jlogp._logits.tracing import cut_head
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +40,7 @@ class Function(Head):
         with jax.sharding.use_abstract_mesh(mesh):
             if mesh.explicit_axes:
                 hidden = jax.reshard(hidden, as_spec(*(explicit_axes(hidden, i) for i in range(hidden.ndim - 1)), ()))
-            return rows(hidden)
+            return rows(vary(hidden, varying_axes(self)))
 
     @property
     def columns(self) -> int:
@@ -47,22 +52,61 @@ class Function(Head):
 
 
 def function_head(head_fn: Callable[[Array], Array], hidden: Array) -> Head:
-    def trace(varying: frozenset) -> tuple[Closure, Any]:
+    """A `Function` if `head_fn` treats each row alone. Otherwise it is cut now, so that the rest runs on all rows."""
+    call, width, dtype = ModuleCall(head_fn), hidden.shape[-1], jax.typeof(hidden).dtype
+    if getattr(getattr(head_fn, "__self__", head_fn), "is_initializing", bool)():
+        head_fn(jnp.zeros((1, width), dtype))  # A Linen module makes its parameters.
+
+    def trace(rows: int, varying: frozenset) -> Any:
         mesh = mesh_of(hidden)
         sharding = None if mesh.empty else jax.NamedSharding(mesh, jax.P())
         kind = jax.sharding.ManualAxisType(varying=varying) if varying else None
-        row = jax.ShapeDtypeStruct(
-            (1, hidden.shape[-1]), jax.typeof(hidden).dtype, sharding=sharding, manual_axis_type=kind
-        )
         with jax.sharding.use_abstract_mesh(mesh):
-            return close(head_fn, row)
+            block = jax.ShapeDtypeStruct((rows, width), dtype, sharding=sharding, manual_axis_type=kind)
+            return close(lambda x: call(x)[0], block)
 
-    if getattr(getattr(head_fn, "__self__", head_fn), "is_initializing", bool)():
-        head_fn(jnp.zeros((1, hidden.shape[-1]), jax.typeof(hidden).dtype))  # A Linen module makes its parameters.
-    closure, result = trace(varying_axes(hidden))
+    closure, result = trace(1, varying_axes(hidden))
     if (axes := varying_axes((hidden, closure))) != varying_axes(hidden):
-        closure, result = trace(axes)
+        closure, result = trace(1, axes)
     if not hasattr(result, "shape") or not is_float(result):
         raise TypeError(f"head_fn must return one floating-point array, but returns {result}")
-    check_shape("head_fn's result", result, (1, None), f"it was given one row, of shape {(1, hidden.shape[-1])}")
-    return Function(hidden, closure, jax.ShapeDtypeStruct(result.shape[1:], result.dtype))
+    check_shape("head_fn's result", result, (1, None), f"it was given one row, of shape {(1, width)}")
+    sizes = [n for x in (hidden, result, *closure.captured) for n in x.shape[-2:]]
+    rows = next((n for n in PROBE_ROWS if all(size % n for size in sizes)), PROBE_ROWS[0])
+    probe, _ = trace(rows, axes)
+    # A number that depends on how many rows there are would differ between the two traces.
+    numbers = [
+        {x.tobytes() for x in each.captured if type(x) is np.ndarray and not x.ndim} for each in (closure, probe)
+    ]
+    mixing = mixing_operation(probe.program.jaxpr, rows) or (numbers[0] != numbers[1] and "its number of rows")
+    if not mixing:
+        return Function(hidden, closure, jax.ShapeDtypeStruct(result.shape[1:], result.dtype))
+
+    def on_all_rows() -> Any:
+        logits, changes = call(jnp.asarray(hidden).reshape(-1, width))
+        return logits.reshape(*hidden.shape[:-1], result.shape[1]), changes
+
+    try:
+        head, with_logits, _ = cut_head(on_all_rows)
+    except CannotCutError as error:
+        raise ValueError(
+            f"head_fn cannot run on blocks of rows, since it uses {mixing} across them, and {error}"
+        ) from None
+    call.commit(with_logits(None)[1])
+    return head
+
+
+def cut_if_possible(head: Head, live: Array) -> Head:
+    """The head with its `Function`, if it has one, as a formula for a tile. It stays as it is if there is none."""
+    if not isinstance(function := innermost(head), Function):
+        return head
+    mesh, spec = mesh_of(head), jax.typeof(function.hidden).sharding.spec
+    # An ignored row may hold NaN. Ones replace it, since zeros are a singular point of a norm.
+    hidden = automatic(
+        lambda x, live: where_rows(per_token(live, x.shape[:-1]), x, 1), mesh, spec, function.hidden, live
+    )
+    try:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return with_innermost(head, cut_head(lambda: function.replace(hidden=hidden).logits(head.dtype))[0])
+    except CannotCutError:
+        return head

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jlogp._base.shapes import Shape, result_dtype
+from jlogp._base.axes import automatic, mesh_of
+from jlogp._base.shapes import Shape, is_float, result_dtype
 
 T = TypeVar("T")
 
@@ -94,6 +95,11 @@ class Factors:
         return lax.dot_general(a, b, axes, self.precision, preferred_element_type=dtype)
 
 
+def as_operand(x: Array, like: Any = jnp.bfloat16) -> Array:
+    """Integers and 8-bit floats as the floats that a matmul takes. Every such dtype holds a byte's values exactly."""
+    return x if is_float(x) and x.itemsize > 1 else x.astype(like if x.itemsize == 1 else jnp.float32)
+
+
 class Head(abc.ABC):
     """The logits of a head are `finish(products)`, with a product for each of its `factors`.
 
@@ -133,6 +139,11 @@ class Head(abc.ABC):
         """The dtype of results: float32, or float64 if a part other than a scalar is."""
         return result_dtype([x for x, role in parts(self) if role.rank])
 
+    @property
+    def derives_matrix(self) -> bool:
+        """Whether a matmul's matrix is cast or otherwise computed, so that a wide tile would copy the head."""
+        return False
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
@@ -164,30 +175,43 @@ class Matmul(Head):
         return Matmul(Role(True, 1), Role(False, 2, self.vocab), self.vocab)
 
     def factors(self, wide: Any = None) -> list[Factors]:
-        return [Factors(self.hidden, self.matrix, self.vocab)]
+        return [Factors(self.hidden, as_operand(self.matrix, self.hidden.dtype), self.vocab)]
 
     def finish(self, products: Sequence[Array], dtype: Any) -> Array:
         return products[0]
+
+    @property
+    def derives_matrix(self) -> bool:
+        return self.matrix.dtype != self.hidden.dtype and self.matrix.itemsize < 4
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Adjusted(Head):
-    """`softcap * tanh((base + bias + update) / softcap)`, where each of the three adjustments may be None."""
+    """`softcap * tanh((scale * base + bias + update) / softcap)`, where each adjustment may be None.
+
+    With a `width`, the logits are that many of the columns. Their parts may then differ in width until `fit_columns`.
+    """
 
     base: Any
+    scale: Any = None  # `[V]`, or `[]`.
     bias: Any = None
     update: Any = None  # An `Adapter` until it is prepared, and then the `Matmul` of its two low-rank factors.
     softcap: float | None = dataclasses.field(default=None, metadata=STATIC)
+    width: int | None = dataclasses.field(default=None, metadata=STATIC)
+    scales_columns: bool = dataclasses.field(default=False, metadata=STATIC)
 
     def roles(self) -> Any:
-        return Adjusted(self.base.roles(), Role(False, 1, -1), self.update and self.update.roles(), self.softcap)
+        vector, update = Role(False, 1, -1), self.update and self.update.roles()
+        scale = vector if self.scales_columns else Role(False, 0)
+        return self.replace(base=self.base.roles(), scale=scale, bias=vector, update=update)
 
     def factors(self, wide: Any = None) -> list[Factors]:
         return self.base.factors(wide) + (self.update.factors(wide) if self.update else [])
 
     def finish(self, products: Sequence[Array], dtype: Any) -> Array:
         z = self.base.finish(products, dtype).astype(dtype)
+        z = z if self.scale is None else z * lax.broadcast_to_rank(jnp.asarray(self.scale, dtype), 2)
         z = z if self.update is None else z + products[-1]
         z = z if self.bias is None else z + self.bias.astype(dtype)[None]
         return z if self.softcap is None else self.softcap * jnp.tanh(z * (1 / self.softcap))
@@ -198,13 +222,37 @@ class Adjusted(Head):
 
     @property
     def columns(self) -> int:
-        return self.base.columns
+        return self.width or self.base.columns
+
+    @property
+    def derives_matrix(self) -> bool:
+        return self.base.derives_matrix
 
     @property
     def dtype(self) -> jnp.dtype:
-        return result_dtype(
-            (jax.ShapeDtypeStruct((), self.base.dtype), self.bias, only(lambda role: role.rank > 1, self.update))
+        own = [x for x, role in parts(self.replace(base=Given(None))) if role.rank > 1 or role.vocab]
+        return result_dtype([jax.ShapeDtypeStruct((), self.base.dtype), *own])
+
+
+def fit_columns(head: Head, columns: int) -> Head:
+    """With exactly `columns` in every part. Any that this adds must count as padding."""
+
+    def fit(x: Array, role: Role) -> Array:
+        if role.vocab is None or (extra := columns - x.shape[role.vocab]) == 0:
+            return x
+        widths = [(0, extra * (i == role.vocab), 0) for i in range(-x.ndim, 0)]
+        pad = lambda x: lax.pad(x, jnp.ones((), x.dtype), widths)  # noqa: E731
+        return automatic(
+            pad,
+            mesh_of(x),
+            jax.P(*(None if i == role.vocab else axes for i, axes in enumerate(jax.typeof(x).sharding.spec, -x.ndim))),
+            x,
         )
+
+    def without_width(head: Head) -> Head:
+        return head.replace(base=without_width(head.base), width=None) if isinstance(head, Adjusted) else head
+
+    return without_width(map_parts(fit, head))
 
 
 def innermost(head: Head) -> Head:

@@ -3,30 +3,51 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jlogp._base.axes import as_spec, automatic, mesh_of
-from jlogp._base.shapes import Shape, check_shape, floats
+from jlogp._base.axes import Axes, as_spec, automatic, mesh_of
+from jlogp._base.shapes import Shape, as_array, check_shape, floats
 from jlogp._logits.adapters import LoRAWeights, checked_lora
 from jlogp._logits.head_fn import Function, function_head
-from jlogp._logits.heads import STATIC, Adjusted, Given, Head, Matmul, innermost, parts, with_innermost
+from jlogp._logits.heads import (
+    STATIC,
+    Adjusted,
+    Given,
+    Head,
+    Matmul,
+    fit_columns,
+    innermost,
+    map_parts,
+    parts,
+    with_innermost,
+)
 from jlogp._logits.layout import VocabLayout, token_count
-from jlogp._logits.tokens import explicit_layout, flatten_tokens
+from jlogp._logits.tokens import explicit_layout, flatten_tokens, spread_tokens, token_index
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LazyLogits:
-    """Stands for `[..., V]` logits in every jlogp function. Made by `lazy_logits`; a pytree."""
+    """Stands for `[..., V]` logits in every jlogp function. It is a pytree, made by `defer` or `lazy_logits`.
+
+    Indexing or reshaping its token axes, multiplying or dividing it by a scalar and `.astype(float32)` give lazy logits
+    again. Whatever else it supports, such as `jnp.asarray`, `+` or `.argmax`, first computes the whole array.
+    """
 
     head: Head
     vocab_size: int | VocabLayout | None = dataclasses.field(default=None, metadata=STATIC)
+    vocab_axes: Axes = dataclasses.field(
+        default=(), metadata=STATIC
+    )  # As the model shows them. They affect speed alone.
+
+    __array_priority__ = 1000  # So that a NumPy scalar on the left leaves the product to us.
 
     @property
     def shape(self) -> Shape:
@@ -45,6 +66,58 @@ class LazyLogits:
         """The whole array. Given a `vocab_size`, here or in `lazy_logits`, it is in token order without padding."""
         return _materialize(as_head("logits", self), self.vocab_size if vocab_size is None else vocab_size)
 
+    def __getitem__(self, index: Any) -> "Logits":
+        if (own := token_index(index, self.ndim)) is None:
+            return self.materialize()[index]
+        return self._map_tokens(lambda x: x[own])
+
+    def reshape(self, *shape: Any) -> "Logits":
+        new = jax.eval_shape(lambda x: x.reshape(*shape), jax.ShapeDtypeStruct(self.shape, self.dtype)).shape
+        if new[-1:] != self.shape[-1:]:
+            return self.materialize().reshape(*shape)
+        return self._map_tokens(lambda x: x.reshape((*new[:-1], *x.shape[self.ndim - 1 :])))
+
+    def astype(self, dtype: DTypeLike) -> "Logits":
+        return self if jax.dtypes.canonicalize_dtype(dtype) == self.dtype else self.materialize().astype(dtype)
+
+    def __mul__(self, factor: ArrayLike) -> "Logits":
+        if jnp.shape(factor):
+            return self.materialize() * factor
+        return dataclasses.replace(self, head=Adjusted(self.head, scale=as_array(factor)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: ArrayLike) -> "Logits":
+        return self.materialize() / divisor if jnp.shape(divisor) else self * (1 / jnp.asarray(divisor, self.dtype))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Logits"]:
+        return (self[i] for i in range(len(self)))
+
+    def __jax_array__(self) -> Array:
+        return self.materialize()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.materialize(), dtype)
+
+    def _map_tokens(self, fn: Callable[[Array], Array]) -> "LazyLogits":
+        head = spread_tokens(as_head("logits", self), self.shape[:-1])
+        return dataclasses.replace(self, head=map_parts(lambda x, role: fn(x) if role.tokens else x, head))
+
+
+def _on_array(name: str) -> Callable[..., Array]:
+    def method(self: LazyLogits, *args: Any, **kwargs: Any) -> Array:
+        arrays = (x.materialize() if isinstance(x, LazyLogits) else x for x in args)
+        return getattr(self.materialize(), name)(*arrays, **kwargs)
+
+    return method
+
+
+for _name in ("__add__", "__radd__", "__sub__", "__rsub__", "__neg__", "argmax", "max", "min", "sum", "mean"):
+    setattr(LazyLogits, _name, _on_array(_name))
+
 
 Logits: TypeAlias = Array | LazyLogits
 
@@ -55,18 +128,20 @@ def lazy_logits(
     kernel: ArrayLike | None = None,
     embedding: ArrayLike | None = None,
     head_fn: Callable[[Array], Array] | None = None,
+    scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     softcap: float | None = None,
     lora: LoRAWeights | None = None,
     vocab_size: int | VocabLayout | None = None,
 ) -> LazyLogits:
-    """`softcap * tanh((hidden @ W + bias + lora) / softcap)`, left for the function that uses it to compute in tiles.
+    """`softcap * tanh((scale * (hidden @ W) + bias + lora) / softcap)`, to be computed in tiles where it is used.
 
     Args:
         hidden: `[..., D]`.
         kernel: `W`, `[D, V]`. Give exactly one of `kernel`, `embedding` and `head_fn`.
         embedding: `W` transposed, `[V, D]`: a tied table.
         head_fn: Any differentiable function from `[rows, D]` to `[rows, V]`. Gradients reach what it closes over.
+        scale: A scalar or `[V]`. With it, `W` may be quantised: int8, int4 or fp8.
         bias: `[V]`.
         softcap: A positive Python number.
         lora: A low-rank update to `W`.
@@ -80,17 +155,30 @@ def lazy_logits(
     if head_fn is not None:
         base = function_head(head_fn, states)
     else:
-        base = _matmul(states, given[0], floats(given[0], kernel if embedding is None else embedding))  # type: ignore[arg-type]
+        base = _matmul(states, given[0], as_array(kernel if embedding is None else embedding), scale is not None)
+    factor = None if scale is None else as_array(scale)
+    if factor is not None:
+        check_shape("scale", factor, (base.columns,) if factor.ndim else (), "a scalar, or one for each column")
     offsets = None if bias is None else floats("bias", bias)
     if offsets is not None:
         check_shape("bias", offsets, (base.columns,), f"one for each column of the logits {base.shape}")
     update = None if lora is None else checked_lora(lora, states.shape[:-1], states.shape[-1], base.columns)
     if update is not None and update.inputs is None and head_fn is not None:
         update = dataclasses.replace(update, inputs=states)
-    return LazyLogits(Adjusted(base, offsets, update, _checked_softcap(softcap)), vocab_size)
+    head = Adjusted(
+        base, factor, offsets, update, _checked_softcap(softcap), scales_columns=factor is not None and factor.ndim == 1
+    )
+    return LazyLogits(head, vocab_size)
 
 
-def _matmul(hidden: Array, name: str, matrix: Array) -> Head:
+def _matmul(hidden: Array, name: str, matrix: Array, has_scale: bool) -> Head:
+    is_quantised = matrix.itemsize == 1 and jnp.issubdtype(matrix.dtype, jnp.number)
+    if is_quantised and not has_scale:
+        raise TypeError(
+            f"{name} must be bfloat16, float16, float32 or float64 unless scale= is given, but is {matrix.dtype}"
+        )
+    if not is_quantised:
+        floats(name, matrix)
     width = hidden.shape[-1]
     vocab, other, expected = (-1, "embedding", (width, None)) if name == "kernel" else (-2, "kernel", (None, width))
     swapped = matrix.ndim == 2 and matrix.shape[vocab] == width
@@ -129,4 +217,5 @@ def _materialize(head: Head, vocab_size: int | VocabLayout | None) -> Array:
     if isinstance(base := innermost(head), Function):
         head = with_innermost(head, Given(base.logits(dtype)))
     tokens, vocab = explicit_layout(head)
+    head = fit_columns(head, shape[-1])
     return automatic(compute, mesh_of(head), as_spec(*tokens, vocab if vocab_size is None else ()), head)

@@ -1,7 +1,7 @@
 """The token axes of heads and of per-token arrays."""
 
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jlogp._base.axes import Axes, explicit_axes
 from jlogp._base.shapes import Shape, per_token
@@ -21,6 +21,21 @@ def flatten_tokens(tree: T, shape: Shape) -> T:
         lambda x, role: x.reshape(math.prod(shape), *x.shape[len(shape) :]) if role.tokens else x,
         spread_tokens(tree, shape),
     )
+
+
+def token_index(index: Any, ndim: int) -> tuple | None:
+    """An index into logits of `ndim` axes as one into their token axes. None unless it leaves the last axis alone."""
+    items = list(index) if isinstance(index, tuple) else [index]
+
+    def axes(item: Any) -> int:
+        if item is None or item is Ellipsis or isinstance(item, bool):
+            return 0
+        return item.ndim if getattr(item, "dtype", None) == bool else 1  # noqa: E721
+
+    spare = ndim - sum(map(axes, items))
+    place = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
+    items[place : place + 1] = [slice(None)] * spare
+    return tuple(items[:-1]) if spare >= 0 and isinstance(items[-1], slice) and items[-1] == slice(None) else None
 
 
 def explicit_layout(head: Head, vocab_axes: Axes = ()) -> tuple[list[Axes], Axes]:

@@ -41,6 +41,16 @@ def _head_fn(formula, *inputs, **properties):
     return HeadKind(("hidden", *inputs), ours, lambda x: formula(x["hidden"], x), **properties)
 
 
+def _deferred(formula, *inputs, **properties):
+    ours = lambda x: jlogp.defer(lambda: formula(x["hidden"], x))()
+    return HeadKind(("hidden", *inputs), ours, lambda x: formula(x["hidden"], x), has_extras=False, **properties)
+
+
+def _adapted(rows, x):
+    low_rank = jnp.einsum("btd,dr,rv->btv", rows, x["lora_a"][0], x["lora_b"][0])
+    return jax.nn.softplus(jax.checkpoint(jnp.matmul)(rows, x["kernel"]) + x["lora_scale"][0] * low_rank)
+
+
 def _normed(rows, x):
     rows = rows * lax.rsqrt((rows * rows).mean(-1, keepdims=True) + 0.1) * x["gain"][(None,) * (rows.ndim - 1)]
     return 4 * jnp.tanh(rows @ x["embedding"].T / 4)
@@ -65,6 +75,8 @@ HEADS = {
     ),
     "normed_head_fn": _head_fn(_normed, "gain", "embedding"),
     "centred_head_fn": _head_fn(_centred, "kernel", mixes_columns=True),
+    "deferred": _deferred(_normed, "gain", "embedding"),
+    "deferred_with_adapter": _deferred(_adapted, "kernel", "lora_a", "lora_b", "lora_scale"),
 }
 
 
@@ -227,6 +239,12 @@ FUNCTIONS = {
         STATS,
         lambda x, logits, **options: jlogp.token_stats(logits, x["labels"], support=_support(x), **options),
         _plain_stats_on_support,
+    ),
+    "token_entropy": Function(
+        (),
+        ("entropy",),
+        lambda x, logits, **options: (jlogp.token_entropy(logits, **options),),
+        lambda x, live, z: (-live * (jax.nn.softmax(z) * jax.nn.log_softmax(z)).sum(-1),),
     ),
     "token_loss(weighted)": _token_loss(lambda stats, advantages: -advantages * stats.logprobs),
     "token_loss(policy)": _token_loss(_policy_loss, "coefficient"),

@@ -93,7 +93,8 @@ def _multiply(
     def in_registers(before: Any, product: Array, first: Array, *loaded: Any) -> tuple[Any, Array | None]:
         (own, cotangents), (head, padding) = jax.tree.map(_unpack, loaded, (rows, columns))
         own = own._replace(ids=(loaded[0][0].ids - first)[:, None])
-        return epilogue(before, Batch((with_innermost(head, Given(product)),), own, padding, batch.dtype, cotangents))
+        tile = Batch((with_innermost(head, Given(product)),), own, padding, batch.dtype, cotangents)
+        return epilogue(before, tile.without_padding())
 
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, -tokens % tiling.rows)] + [(0, 0)] * (x.ndim - 1))

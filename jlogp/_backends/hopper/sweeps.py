@@ -47,8 +47,8 @@ class Hopper(Xla):
             cause = "it scores one given token for each row, as in token_logprobs, token_stats and token_loss"
         elif not isinstance(head, Adjusted) or not isinstance(head.base, Matmul):
             cause = "it takes lazy_logits with a kernel or an embedding, not an array or a head_fn"
-        elif head.update is not None:
-            cause = "it takes no LoRA weights"
+        elif head.update is not None or head.scale is not None:
+            cause = "it takes no LoRA weights and no scale"
         elif batch.dtype != jnp.float32:
             cause = f"it computes in float32, and an input is {batch.dtype}"
         elif (dtypes := {str(x.dtype) for x in jax.tree.leaves(head.base)}) != {"bfloat16"}:

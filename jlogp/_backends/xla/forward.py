@@ -6,19 +6,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jlogp._backends.xla.plan import Budget, Plan, tiles
-from jlogp._backends.xla.walk import walk
+from jlogp._backends.xla.walk import products_of, walk
 from jlogp._base.bfloat16 import move
 from jlogp._logits.heads import Given
 from jlogp._sweep import jacobians, moments, picks
 from jlogp._sweep.batch import Batch
 from jlogp._sweep.in_place import CHEAP_COPY
 from jlogp._sweep.spec import Jacobian, Spec, Summary
-from jlogp._sweep.tile import Products, empty_summary, final_logits, multiply
+from jlogp._sweep.tile import Products, empty_summary, final_logits
 
 
 def forward(budget: Budget, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[Summary, Jacobian]:
     def step(tile: Batch, state: tuple[Summary, Jacobian]) -> tuple[tuple[Summary, Jacobian], None]:
-        (old, jacobian), products = state, multiply(tile)
+        (old, jacobian), products = state, products_of(budget, tile)
         new, logits = absorb(budget, spec, tile, products, old)
         return (new, jacobians.accumulate(spec, tile, products, logits, jacobian, old.moments, new.moments)), None
 

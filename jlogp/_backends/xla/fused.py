@@ -22,18 +22,21 @@ def fused(budget: Budget, spec: Spec, batch: Batch, zeros: Inputs) -> tuple[Summ
         summary, _ = forward(budget, spec, batch, {})  # XLA keeps the one tile by itself.
         return summary, backward(budget, spec, with_loss(spec, batch, summary), zeros)
     (rows, width), (own, shared) = kept_tiles(budget, batch), split(zeros)
+    depths = [pair.left.shape[1] for pair in batch.heads[0].factors()]
+    main = depths.index(max(depths))
 
     def keep(tile: Batch, start: Array | int, carry: tuple[Summary, Array]) -> tuple[Summary, Array]:
-        """Only the head's first product is kept. Any other is a low-rank term, and cheap to make again."""
+        """Only the product of the deepest matmul is kept. Any other is a low-rank term, and cheap to make again."""
         products = multiply(tile)
-        kept = lax.dynamic_update_index_in_dim(carry[1], products[0][0], -(-start // width), 0)
+        kept = lax.dynamic_update_index_in_dim(carry[1], products[0][main], -(-start // width), 0)
         return absorb(budget, spec, tile, products, carry[0])[0], kept
 
     def block(some: Batch, carry: tuple[Inputs, Array]) -> tuple[Any, tuple[Inputs, Array]]:
         summary, kept = fold_columns(keep, some, width, (empty_summary(spec, some, some.rows), carry[1]))
 
         def add(tile: Batch, start: Array | int, sums: tuple[Inputs, Inputs]) -> tuple[Inputs, Inputs]:
-            products = [[kept[-(-start // width)], *multiply(tile)[0][1:]]]
+            products = multiply(tile)
+            products[0][main] = kept[-(-start // width)]
             d_own, d_shared = split(gradients(spec, tile, products, zeros))
             window = map_parts(_add_to_window, d_shared, slice_columns(sums[1], start, width))
             return jax.tree.map(jnp.add, sums[0], d_own), put_columns(sums[1], window, start)

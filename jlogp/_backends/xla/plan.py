@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jlogp._logits.heads import parts
+from jlogp._logits.heads import Given, innermost, parts
 from jlogp._sweep.batch import Batch
 
 
@@ -58,7 +58,7 @@ TPU = GPU._replace(one_read=False)
 def tiles(budget: Budget, batch: Batch, *, whole_rows: bool = False, head_grad: bool = False) -> Plan:
     """With `head_grad`, the gradient of a window of the head is summed over the blocks of rows."""
     tokens, size, depth = batch.rows, batch.columns, _depth(batch)
-    if not depth or all(role.tokens and role.vocab for head in batch.heads for _, role in parts(head)[:1]):
+    if all(isinstance(innermost(head), Given) for head in batch.heads):
         return Plan(equal_blocks(_block(budget.array_block // size, least=2), tokens), size)
     if whole_rows:
         # A head's gradient is added to an f32 copy of it once a block, which larger blocks repay.
@@ -67,7 +67,7 @@ def tiles(budget: Budget, batch: Batch, *, whole_rows: bool = False, head_grad: 
         return Plan(tokens, size)
     least, most = budget.rows
     rows = equal_blocks(_block(min(tokens // 4, most), least=least), tokens)
-    columns = min(budget.tile // rows, (budget.gradient_window if head_grad else budget.window) // depth)
+    columns = min(budget.tile // rows, (budget.gradient_window if head_grad else budget.window) // max(depth, 1))
     if columns >= size:
         return Plan(rows, size)
     # Windows of equal width leave the least overlap.
@@ -78,7 +78,14 @@ def is_one_tile(budget: Budget, batch: Batch, *, head_grad: bool) -> bool:
     """In one tile the head is not copied, and XLA shares the logits among all the sweeps of a call."""
     is_narrow = any(x.itemsize < 4 and not role.tokens and role.vocab for x, role in parts(batch.heads))
     is_few = batch.rows <= max(budget.rows[0], budget.few_rows) and batch.rows * batch.columns <= 8 * budget.tile
-    return is_few and not (head_grad and is_narrow and _depth(batch) * batch.columns > budget.window)
+    is_copied = (head_grad and is_narrow) or any(head.derives_matrix for head in batch.heads)
+    return is_few and not (is_copied and _depth(batch) * batch.columns > budget.window)
+
+
+def derived_window(budget: Budget, tile: Batch) -> int:
+    """How many columns of a matrix may be cast or dequantised at a time."""
+    is_derived = any(head.derives_matrix for head in tile.heads)
+    return min(max(budget.window // _depth(tile), 1), tile.columns) if is_derived else tile.columns
 
 
 def kept_tiles(budget: Budget, batch: Batch) -> Plan:
@@ -99,8 +106,10 @@ def equal_blocks(rows: int, tokens: int) -> int:
 
 
 def _depth(batch: Batch) -> int:
-    """The contracted size of the largest matmul; 0 if there is none."""
-    return max((max(pair.left.shape[1], 1) for head in batch.heads for pair in head.factors()), default=0)
+    """How many numbers the head holds for each column; 0 for array logits."""
+    columns = ((x, role) for x, role in parts(batch.heads) if role.vocab is not None and not role.tokens)
+    contracted = (pair.left.shape[1] for head in batch.heads for pair in head.factors())
+    return max((*contracted, *(x.size // batch.columns for x, _ in columns)), default=0)
 
 
 def _even(total: int, most: int, multiple: int) -> int:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jlogp._backends.xla.plan import Plan
+from jlogp._backends.xla.plan import Budget, Plan, derived_window
 from jlogp._backends.xla.rows import live_blocks, map_rows, to_token_order
 from jlogp._base.bfloat16 import move
 from jlogp._logits.heads import Role, map_parts, only
 from jlogp._sweep.batch import Batch, Inputs, slice_columns
+from jlogp._sweep.tile import Products, multiply
 
 Carry = TypeVar("Carry")
 State = TypeVar("State")
@@ -27,6 +28,20 @@ def fold_columns(fn: Callable[[Batch, Array | int, Carry], Carry], batch: Batch,
     return lax.fori_loop(
         jnp.int32(0), jnp.int32(steps), lambda i, carry: fn(*batch.window(steps - 1 - i, width), carry), carry
     )
+
+
+def products_of(budget: Budget, tile: Batch) -> Products:
+    """`multiply`, but a tile of whole rows derives its matrix a window at a time."""
+    if (width := derived_window(budget, tile)) == tile.columns:
+        return multiply(tile)
+
+    def put(window: Batch, start: Array | int, products: Products) -> Products:
+        return jax.tree.map(
+            lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, 1), products, multiply(window)
+        )
+
+    blank = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), jax.eval_shape(multiply, tile))
+    return fold_columns(put, tile, width, blank)
 
 
 def walk(step: Step[State], batch: Batch, plan: Plan, blank: State, shared: Any = None) -> tuple[State, Any]:
