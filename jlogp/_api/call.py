@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jlogp._backends.xla import Xla
-from jlogp._base.axes import Axes, as_axes, mesh_of
+from jlogp._base.axes import Axes, as_axes, automatic, mesh_of
 from jlogp._base.shapes import Shape, as_array, check_per_token, check_shape, first_offender, integers, to_int32
 from jlogp._logits.adapters import Adapter
 from jlogp._logits.head_fn import Function, cut_if_possible
@@ -22,9 +22,10 @@ from jlogp._logits.lazy import LazyLogits, Logits, as_head
 from jlogp._mesh.blocks import map_blocks
 from jlogp._mesh.gradients import check_vocab_grad
 from jlogp._mesh.split import manual_axes, run_on_mesh, total_columns
+from jlogp._sweep.bans import BITS, Allowed
 from jlogp._sweep.batch import Tokens
 from jlogp._sweep.spec import Backend, Spec
-from jlogp._sweep.sweeper import Sweeper
+from jlogp._sweep.sweeper import COLDEST, Sweeper
 
 IMPLEMENTATIONS = ("xla", "mosaic_gpu")
 MOST_TOKENS = 2**31 - 2**16  # Rows and columns are indexed in int32.
@@ -37,6 +38,7 @@ class Options(TypedDict, total=False):
         mask: Of the tokens' rank. Where it is 0, results and gradients are 0 and the head is not computed.
         temperature: Divides the logits. A scalar, one for each sequence or one for each token. Default 1.
         vocab_size: How many columns are tokens, the rest being padding; or a `VocabLayout`.
+        allowed: The tokens that are possible: booleans `[V]` or `[..., V]`, or the same packed into int32 words.
         vocab_axis: The mesh axis, or tuple of axes, that splits the vocabulary.
         vocab_grad: Which gradient goes through `vocab_axis` under `pmap` or `check_vma=False`: "whole" or "jax".
         implementation: "xla" or "mosaic_gpu". By default the fastest that has been verified on the hardware.
@@ -45,6 +47,7 @@ class Options(TypedDict, total=False):
     mask: ArrayLike | None
     temperature: ArrayLike
     vocab_size: int | VocabLayout | None
+    allowed: ArrayLike | None
     vocab_axis: Hashable
     vocab_grad: str | None
     implementation: str | Backend | None
@@ -96,8 +99,8 @@ class Call:
             self.check_live("temperature", temperature, lambda t: ~((t > 0) & (t < np.inf)), "positive and finite")
         for node in jax.tree.leaves(self.heads, lambda node: isinstance(node, Adapter)):
             if isinstance(node, Adapter) and node.ids is not None:
-                is_bad = functools.partial(np.less_equal, node.count)
-                self.check_live("lora.adapter_ids", node.ids, is_bad, f"less than {node.count}")
+                is_bad = functools.partial(np.less_equal, node.slots)
+                self.check_live("lora.adapter_ids", node.ids, is_bad, f"less than {node.slots}")
 
     def check_live(self, name: str, x: Any, is_bad: Callable[[Any], Any], rule: str) -> None:
         """Raise if a value that a live token uses is known to be bad."""
@@ -146,18 +149,21 @@ def checked_call(options: Options, **named: Logits | ArrayLike) -> Call:
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     backend = _backend(options.get("implementation"))
     spec = Spec(backend, size if isinstance(size, VocabLayout) else count, axes, vocab_grad, precision)
-    return Call(
-        spec, heads, Tokens(_mask(options.get("mask"), shape), _temperature(options.get("temperature", 1.0), shape))
-    )
+    mask, temperature = _mask(options.get("mask"), shape), _temperature(options.get("temperature", 1.0), shape)
+    return Call(spec, heads, Tokens(mask, temperature, allowed=_allowed(options.get("allowed"), shape, columns)))
 
 
 def live_tokens(tokens: Tokens) -> Tokens:
-    """With int32 ids, and with `live` as booleans that also leave out negative labels."""
+    """With int32 ids and packed `allowed`, and with `live` as booleans that also leave out negative labels."""
     labels, ids = jax.tree.map(to_int32, (tokens.labels, tokens.ids))
     live = jnp.array(True) if tokens.live is None else tokens.live.astype(bool)
     if labels is not None:
         live = labels >= 0 if tokens.live is None else live & (labels >= 0)
-    return tokens._replace(live=live, labels=labels, ids=ids)
+    if (allowed := tokens.allowed) is not None:
+        allowed = automatic(
+            Allowed.packed, mesh_of(allowed), jax.P(*jax.typeof(allowed.words).sharding.spec[:-1]), allowed
+        )
+    return tokens._replace(live=live, labels=labels, ids=ids, allowed=allowed)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -220,4 +226,27 @@ def _temperature(temperature: ArrayLike, shape: Shape) -> Any:
     if array.dtype == object:
         raise TypeError(f"temperature must be a number or an array, but is {temperature!r}")
     check_per_token("temperature", array, shape)
-    return array
+    # A float64 below float32's range would become 0 on its way to the device.
+    return (
+        np.where(array > 0, np.maximum(array, COLDEST), array)
+        if type(array) is np.ndarray and array.dtype == float
+        else array
+    )
+
+
+def _allowed(allowed: ArrayLike | None, shape: Shape, columns: int) -> Allowed | None:
+    if allowed is None:
+        return None
+    array = as_array(allowed)
+    if array.dtype not in (bool, np.int32, np.uint32):
+        raise TypeError(f"allowed must be booleans, or bits packed into int32 words, but is {array.dtype}")
+    tokens = tuple(1 if have == 1 else want for have, want in zip((*array.shape, *shape), shape, strict=False))
+    check_shape(
+        "allowed", array, (*tokens, None) if array.ndim > 1 else (None,), f"[V], or one for each token of {shape}"
+    )
+    if not array.shape[-1] or (array.dtype != bool and array.shape[-1] > columns // BITS + max(columns // 256, 1)):
+        raise ValueError(
+            f"allowed has {array.shape[-1]} {array.dtype} entries a row for {columns} columns. Integers are read as "
+            f"{BITS} packed bits each, so pass a mask of zeros and ones as booleans"
+        )
+    return Allowed(array, array.ndim > 1)

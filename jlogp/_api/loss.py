@@ -22,7 +22,7 @@ from jlogp._logits.tokens import spread_tokens
 from jlogp._mesh.shard import replicated
 from jlogp._mesh.split import manual_axes
 from jlogp._sweep.batch import Tokens
-from jlogp._sweep.moments import ENTROPY
+from jlogp._sweep.moments import ENTROPY, Moments
 from jlogp._sweep.normalise import TokenStats
 from jlogp._sweep.spec import Summary
 from jlogp._sweep.sweeper import Sweeper
@@ -123,7 +123,7 @@ class _TokenLoss:
 
         weighted = rest.weighted if "entropy" in self.inputs else None
         *d_sums, d_picked = jax.grad(total, (0, 1, 2))(rest.total, weighted, summary.picked)
-        return Summary((rest._make((None, *d_sums)),), d_picked)
+        return Summary((Moments(None, *d_sums),), d_picked)
 
 
 def _losses_and_stats(sweeper: Sweeper, loss: _TokenLoss) -> tuple[Array, TokenStats]:

@@ -1,7 +1,6 @@
 """The likeliest tokens."""
 
 import dataclasses
-import math
 import operator
 from typing import Any, Unpack
 
@@ -12,9 +11,11 @@ from jax.typing import ArrayLike
 from jlogp._api.call import Options, checked_call
 from jlogp._base.axes import vary, varying_axes
 from jlogp._logits.lazy import Logits
-from jlogp._sweep.groups import reduce_groups, take_groups
+from jlogp._sweep.batch import Batch
+from jlogp._sweep.groups import largest
 from jlogp._sweep.moments import Moments
 from jlogp._sweep.normalise import normalise
+from jlogp._sweep.spec import Choice
 from jlogp._sweep.sweeper import Sweeper
 
 
@@ -25,12 +26,12 @@ def top_logprobs(logits: Logits | ArrayLike, k: int, **options: Unpack[Options])
     rest have log-prob -inf and id -1.
     """
     call = checked_call(options, logits=logits)
-    if not 1 <= checked_count("k", k) <= call.spec.token_count:
+    if not 1 <= _checked_count("k", k) <= call.spec.token_count:
         raise ValueError(f"k is {k}, but must be at most the vocabulary's size, {call.spec.token_count}")
     return call.run(_top_logprobs, operator.index(k))
 
 
-def checked_count(name: str, k: Any) -> int:
+def _checked_count(name: str, k: Any) -> int:
     if isinstance(k, bool | Array) or not hasattr(k, "__index__"):
         raise TypeError(f"{name} sets a shape, so it must be a Python integer (static under jit), but is {k!r}")
     if k < 1:
@@ -46,9 +47,11 @@ def _top_logprobs(sweeper: Sweeper, k: int) -> tuple[Array, Array]:
 
 def candidates(sweeper: Sweeper, k: int) -> tuple[Moments, Array, Array]:
     """The moments of all other tokens, and the logits and ids of every shard's best `k`."""
-    count = min(k, sweeper.columns)
-    local, logits, ids = sweeper.choose(_Largest(count), count)
-    return sweeper.merge(local), sweeper.gather(logits), sweeper.gather(ids)
+    # Only within one shard of a layout are columns in token order, which decides between equal logits.
+    pieces = getattr(sweeper.spec.vocab_size, "num_shards", sweeper.shards) // sweeper.shards
+    chooser = _Largest(min(k, sweeper.columns // pieces), pieces)
+    local, logits, choice = sweeper.choose(chooser, chooser.k * pieces)
+    return sweeper.merge(local), sweeper.gather(logits), sweeper.gather(choice.columns)
 
 
 def best_of(sweeper: Sweeper, logits: Array, ids: Array, k: int) -> tuple[Array, Array]:
@@ -56,7 +59,9 @@ def best_of(sweeper: Sweeper, logits: Array, ids: Array, k: int) -> tuple[Array,
     logits = lax.stop_gradient(logits)
     ids = jnp.where(jnp.isneginf(logits), -1, ids)
     places = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
-    if sweeper.shards == 1:  # One shard's candidates are in order already.
+    if (
+        ids.shape[1] == k and sweeper.shards == 1 and isinstance(sweeper.spec.vocab_size, int)
+    ):  # One shard's candidates are in order already.
         return places, ids
     _, ids, places = lax.sort((-logits, ids, vary(places, varying_axes(ids))), num_keys=2)
     return places[:, :k], ids[:, :k]
@@ -64,14 +69,16 @@ def best_of(sweeper: Sweeper, logits: Array, ids: Array, k: int) -> tuple[Array,
 
 @dataclasses.dataclass(frozen=True)
 class _Largest:
-    """`lax.top_k`'s indices at about the cost of a maximum: the best `k` lie in the `k` groups with the best maxima."""
+    """Chooses the best `k` columns of each of some equal `pieces` of a row."""
 
     k: int
+    pieces: int
+    copies = 1
 
-    def __call__(self, z: Array, extras: None) -> Array:
-        if z.shape[1] < 64 * self.k:
-            return lax.top_k(z, self.k)[1]
-        width = 1 << int(math.log2(z.shape[1] / self.k) / 2 + 0.5)
-        best = jnp.sort(lax.top_k(reduce_groups(z, width, lax.max, -jnp.inf), self.k)[1], axis=1)
-        logits, columns = take_groups(z, best, width)
-        return jnp.take_along_axis(columns, lax.top_k(logits, self.k)[1], axis=1)
+    def __call__(self, logits: Array, tile: Batch) -> Choice:
+        width = logits.shape[1] // self.pieces
+        columns = largest(logits.reshape(-1, width), self.k).reshape(len(logits), -1)
+        return Choice(columns + width * (jnp.arange(columns.shape[1], dtype=jnp.int32)[None] // self.k))
+
+    def blank(self, rows: int, dtype: Any) -> Choice:
+        return Choice(jnp.zeros((rows, self.k * self.pieces), jnp.int32))

@@ -52,7 +52,7 @@ def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
     """
     traced, results = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
     atoms = [*(atom for eqn in traced.jaxpr.eqns for atom in eqn.invars), *traced.jaxpr.outvars]
-    numbers = {id(atom): atom for atom in atoms if isinstance(atom, Literal) and is_float(atom.aval)}
+    numbers: dict[int, Any] = {id(atom): atom for atom in atoms if isinstance(atom, Literal) and is_float(atom.aval)}
 
     def evaluate(consts: list, values: list, args: list) -> list:
         scope, lifted = Scope(traced), dict(zip(numbers, values, strict=True))
@@ -60,7 +60,7 @@ def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
         return scope.run(args, literal=lambda atom: lifted.get(id(atom), atom.val))[0]
 
     # Again, with all of those as arguments, so that a cached program does not keep old parameters alive.
-    values = [np.asarray(atom.val, atom.aval.dtype) for atom in numbers.values()]
+    values: list[Any] = [np.asarray(atom.val, atom.aval.dtype) for atom in numbers.values()]
     lifted = jax.make_jaxpr(evaluate)(list(traced.consts), values, jax.tree.leaves(args))
     return Closure([*traced.consts, *values], Program(lifted.jaxpr, results)), results
 

@@ -85,7 +85,7 @@ class Scope:
         for eqn in self.jaxpr.eqns:
             body, inputs = self._bodies.get(id(eqn)), list(map(read, eqn.invars))
             if body and (inside := [value for value in wanted if value.scope.is_within(body)]):
-                run = functools.partial(body.run, wanted=inside)
+                run: Any = functools.partial(body.run, wanted=inside)
                 if eqn.primitive.name == "remat2":
                     run = jax.checkpoint(run, policy=eqn.params["policy"], prevent_cse=bool(eqn.params["prevent_cse"]))
                 results, values = run(inputs)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal, Primitive
+from jax.extend.core import Literal, Primitive
 
 from jlogp._base.axes import vary, varying_axes
 from jlogp._base.graph import PLAIN_CALLS, Scope, Value, linearised
@@ -62,7 +62,7 @@ class Builder:
         return Steps(tuple(self._steps), outputs)
 
 
-def elementwise_op(eqn: JaxprEqn | None) -> Op | None:
+def elementwise_op(eqn: Any) -> Op | None:
     """The equation as an op, or None unless each element of its result comes from the same element of each operand."""
     if eqn is None or len(eqn.outvars) != 1:
         return None
@@ -74,7 +74,7 @@ def elementwise_op(eqn: JaxprEqn | None) -> Op | None:
         return _Elementwise(eqn.primitive, tuple(sorted(eqn.params.items())), eqn.outvars[0].aval.dtype)
     if eqn.primitive.name == "custom_jvp_call" and (primal := _whole(eqn.params["call_jaxpr"])):
         jvp = _whole(linearised(eqn))
-        return jvp and _Custom(primal, jvp)
+        return None if jvp is None else _Custom(primal, jvp)
     return None
 
 

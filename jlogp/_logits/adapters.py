@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jlogp._base.axes import automatic, mesh_of
 from jlogp._base.shapes import Shape, as_array, check_per_token, check_shape, floats, integers, to_int32, where_rows
 from jlogp._logits.heads import STATIC, Matmul, Role
 
@@ -42,26 +44,55 @@ class Adapter:
     ids: Any
     inputs: Any
     ranks: tuple[int, int] = dataclasses.field(metadata=STATIC)  # Of each factor, and of the scale.
+    slots: int = dataclasses.field(metadata=STATIC)  # How many adapters the caller's stack has.
 
     def roles(self) -> "Adapter":
         rank, scale = self.ranks
         shared = Role(False, rank), Role(False, rank, -1), Role(False, scale)
-        return Adapter(*shared, Role(True, 0), Role(True, 1), self.ranks)
+        return Adapter(*shared, Role(True, 0), Role(True, 1), self.ranks, self.slots)
 
-    @property
-    def count(self) -> int:
-        return len(self.a) if self.a.ndim == 3 else 1
+    def only_chosen(self) -> "Adapter":
+        """A tile pays for every adapter of its stack, so with fewer ids than adapters, stack one for each id."""
+        if self.a.ndim == 2 or not 0 < self.ids.size < self.slots:
+            return self
+        xp: Any = np if isinstance(self.ids, np.ndarray) else jnp  # A bad id that is known must stay known.
+        ids = self.ids if xp is np else to_int32(self.ids)
+        places = xp.where((ids >= 0) & (ids < self.slots), np.arange(ids.size, dtype=np.int32).reshape(ids.shape), ids)
+        a, b, scale = (_take(x, ids) if x.ndim else x for x in (self.a, self.b, self.scale))
+        return dataclasses.replace(self, a=a, b=b, scale=scale, ids=places)
+
+    def spoilt_rows(self, is_token: Array) -> Any:
+        if self.ids is None:
+            return False
+        a, b, scale = (~jnp.isfinite(x) for x in self._stacked())
+        is_spoilt = a.any(axis=(1, 2)) | (b.any(axis=1) & is_token[None]).any(axis=1) | scale
+        return (is_spoilt[None] & self._choices()).any(axis=1)
 
     def as_matmul(self, base: Any, live: Array, dtype: Any) -> Matmul:
         """`[N, n * r]` scaled activations, zero for the adapters that a token does not use, and `[n * r, V]`."""
         inputs = where_rows(live, base.hidden if self.inputs is None else self.inputs, 0).astype(dtype)
-        a, scale = lax.broadcast_to_rank(self.a.astype(dtype), 3), jnp.asarray(self.scale, dtype).reshape(1, -1, 1)
-        low_rank = scale * jnp.einsum("td,ndr->tnr", inputs, a)
+        a, b, scale = self._stacked()
+        if self.ids is not None:  # Tokens that do not use an adapter multiply it by zero, which a NaN would survive.
+            a, b, scale = (jnp.where(jnp.isfinite(x), x, 0) for x in (a, b, scale))
+        low_rank = scale.astype(dtype)[None, :, None] * jnp.einsum("td,ndr->tnr", inputs, a.astype(dtype))
         if self.ids is not None:
-            ids = to_int32(self.ids)[:, None, None]
-            low_rank = jnp.where(ids == jnp.arange(self.count)[None, :, None], low_rank, 0)
-            low_rank = jnp.where(ids < self.count, low_rank, jnp.nan)
-        return Matmul(lax.collapse(low_rank, 1), lax.collapse(self.b, 0, self.b.ndim - 1), -1)
+            low_rank = where_rows(to_int32(self.ids) < len(a), where_rows(self._choices(), low_rank, 0), jnp.nan)
+        return Matmul(lax.collapse(low_rank, 1), lax.collapse(b, 0, 2), -1)
+
+    def _stacked(self) -> tuple[Array, Array, Array]:
+        a, b = (lax.broadcast_to_rank(x, 3) for x in (self.a, self.b))
+        return a, b, jnp.broadcast_to(self.scale, (len(a),))
+
+    def _choices(self) -> Array:
+        return to_int32(self.ids)[:, None] == jnp.arange(len(self._stacked()[0]))[None]
+
+
+@jax.jit
+def _take(stack: Array, ids: Array) -> Array:
+    spec = jax.P(None, *jax.typeof(stack).sharding.spec[1:])
+    return automatic(
+        lambda x, ids: jnp.take(x, ids.ravel(), axis=0, mode="clip"), mesh_of((stack, ids)), spec, stack, ids
+    )
 
 
 def checked_lora(lora: Any, tokens: Shape, width: int, size: int) -> Adapter:
@@ -80,4 +111,4 @@ def checked_lora(lora: Any, tokens: Shape, width: int, size: int) -> Adapter:
         raise ValueError(f"lora.a has shape {a.shape}, a stack of adapters, so lora.adapter_ids must choose")
     if ids is not None:
         check_per_token("lora.adapter_ids", ids, tokens)
-    return Adapter(a, b, scale, ids, inputs, (a.ndim, scale.ndim))
+    return Adapter(a, b, scale, ids, inputs, (a.ndim, scale.ndim), len(a) if stack else 1).only_chosen()

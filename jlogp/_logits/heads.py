@@ -123,6 +123,10 @@ class Head(abc.ABC):
         """The same logits, after any work that is done once for all columns. Only `live` rows need be right."""
         return self
 
+    def spoilt_rows(self, is_token: Array) -> Any:
+        """The rows whose own adapter holds NaN or an infinity outside the padding, or plain False."""
+        return False
+
     def logits(self, dtype: Any) -> Array:
         return self.finish([pair.product(dtype) for pair in self.factors()], dtype)
 
@@ -219,6 +223,9 @@ class Adjusted(Head):
     def prepared(self, live: Array, dtype: Any) -> Head:
         update = self.update and self.update.as_matmul(self.base, live, dtype)
         return self.replace(base=self.base.prepared(live, dtype), update=update)
+
+    def spoilt_rows(self, is_token: Array) -> Any:
+        return self.base.spoilt_rows(is_token) | (self.update is not None and self.update.spoilt_rows(is_token))
 
     @property
     def columns(self) -> int:

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jlogp._base.axes import Axes, as_spec, automatic, mesh_of
-from jlogp._base.shapes import Shape, as_array, check_shape, floats
+from jlogp._base.shapes import Shape, as_array, check_shape, floats, where_rows
 from jlogp._logits.adapters import LoRAWeights, checked_lora
 from jlogp._logits.head_fn import Function, function_head
 from jlogp._logits.heads import (
@@ -209,9 +209,13 @@ def as_head(name: str, logits: Logits | ArrayLike) -> Head:
 def _materialize(head: Head, vocab_size: int | VocabLayout | None) -> Array:
     count, shape, dtype = token_count(vocab_size, head.columns), head.shape, head.dtype
 
+    is_token = vocab_size.token_ids >= 0 if isinstance(vocab_size, VocabLayout) else np.arange(shape[-1]) < count
+
     def compute(head: Head) -> Array:
-        flat = flatten_tokens(head, shape[:-1]).prepared(jnp.ones(math.prod(shape[:-1]), bool), dtype)
-        z = flat.logits(dtype).astype(dtype).reshape(shape)
+        flat = flatten_tokens(head, shape[:-1])
+        z = flat.prepared(jnp.ones(flat.shape[0], bool), dtype).logits(dtype).astype(dtype)
+        spoilt = flat.spoilt_rows(jnp.asarray(is_token))
+        z = (z if spoilt is False else where_rows(~spoilt, z, jnp.nan)).reshape(shape)
         return z[..., vocab_size.sharded_to_full[:count]] if isinstance(vocab_size, VocabLayout) else z[..., :count]
 
     if isinstance(base := innermost(head), Function):

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 
 from jlogp._base.graph import PLAIN_CALLS
 
@@ -24,7 +24,7 @@ def mixing_operation(jaxpr: Any, rows: int) -> str | None:
     return None
 
 
-def _mixes(eqn: JaxprEqn, rows: int) -> bool:
+def _mixes(eqn: Any, rows: int) -> bool:
     def row_axes(atom: Any) -> list[int]:
         return [i for i, n in enumerate(getattr(atom.aval, "shape", ())) if n and n % rows == 0]
 

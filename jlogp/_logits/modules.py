@@ -4,7 +4,6 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ import jax
 class ModuleCall:
     """`fn(*args, **kwargs)` on copies of the modules in it, such as `fn` itself. `commit` hands their changes back."""
 
-    def __init__(self, fn: Callable[..., Any], *args: Any, **kwargs: Any):
+    def __init__(self, fn: Any, *args: Any, **kwargs: Any):
         self._nnx: Any = sys.modules.get("flax.nnx")  # If nobody has imported it, there is no module.
         while isinstance(fn, functools.partial):
             fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs

@@ -30,9 +30,9 @@ class Shard(Sweeper):
         differs = sum((_differs(x, axes) for x in rows if _may_vary(x, axes)), jnp.zeros(len(tokens.live), jnp.int32))
         differs = self.sum(differs) > 0 if _may_vary(differs, axes) else differs > 0
         live = self.sum(tokens.live.astype(jnp.int32)) > 0 if _may_vary(tokens.live, axes) else tokens.live
-        labels, ids, extras, noise = replicated((tokens.labels, tokens.ids, tokens.extras, tokens.noise), axes)
-        extras = jax.tree.map(lambda x: gradients.replicated_input(x, axes, how), extras)
-        agreed = tokens._replace(live=live, labels=labels, ids=ids, extras=extras, noise=noise)
+        agreed = replicated(tokens._replace(live=live, temperature=None), axes)
+        extras = jax.tree.map(lambda x: gradients.replicated_input(x, axes, how), agreed.extras)
+        agreed = agreed._replace(temperature=tokens.temperature, extras=extras)
 
         def finish(x: Array) -> Array:
             """Devices that disagree about a token have each scored another one, on a part of the vocabulary."""

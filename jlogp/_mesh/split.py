@@ -27,6 +27,7 @@ def run_on_mesh(spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
     """Run a call on global arrays, or on one device's inside the caller's `shard_map` or `pmap`."""
     mesh, manual = mesh_of((heads, tokens)), manual_axes(heads, spec.vocab_axes)
     free = free_axes(mesh)
+    spec = spec.replace(mapped_axes=tuple(axis for axis in mesh.explicit_axes if axis not in free))
     if not free:
         return automatic(functools.partial(Shard.run, _split_over(manual, spec, mesh)), mesh, P(), heads, tokens)
     heads, tokens = jax.tree.map(_without_reduced_axes, (heads, tokens))

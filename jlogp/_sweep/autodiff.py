@@ -66,9 +66,8 @@ def _backward(spec: Spec, zeros: Inputs, batch: Batch, jacobian: Jacobian) -> In
     return sums if batch.cotangents.picked is None else spec.backend.gather_back(spec, batch, sums)
 
 
-sweep_p, forward_p, fused_p, tangent_p, backward_p = map(
-    sweep_primitive, (_sweep, _forward, _fused, _tangent, _backward)
-)
+sweep_p, forward_p, fused_p = sweep_primitive(_sweep), sweep_primitive(_forward), sweep_primitive(_fused)
+tangent_p, backward_p = sweep_primitive(_tangent), sweep_primitive(_backward)
 
 
 def _sweep_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[list, list]:
@@ -116,14 +115,14 @@ def _dot_by_row(live: Array, gradients: Any, tangents: Any) -> Array:
     terms = []
 
     def add(gradient: Array, role: Role, tangent: Array) -> None:
-        product = gradient * jnp.where(gradient == 0, 0, tangent.astype(gradient.dtype))
+        product = gradient * tangent.astype(gradient.dtype)
         if role.tokens:
             terms.append(product.sum(axis=range(1, product.ndim)))
         else:
             terms.append(jnp.where(jnp.arange(len(live)) == jnp.argmax(live), product.sum(), 0))
 
     map_parts(add, gradients, tangents)
-    return where_rows(live, functools.reduce(jnp.add, terms), 0) if terms else None
+    return where_rows(live, functools.reduce(jnp.add, terms), 0)
 
 
 def _tangent_transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list:
@@ -153,7 +152,7 @@ def _drop_unused_jacobian(used: list[bool], *others: Any) -> tuple[list[bool], A
 
 
 def _differentiable(summary: Summary) -> Summary:
-    """Without the peaks and the ids, which are constants to autodiff."""
+    """Without the peaks and the choice, which are constants to autodiff."""
     return Summary(tuple(m._replace(peak=None) for m in summary.moments), summary.picked)
 
 

@@ -21,6 +21,7 @@ class Tokens(NamedTuple):
     labels: Any = None
     ids: Any = None  # [..., K] tokens to pick, negative for none. In a sweep they are columns of this device.
     extras: Any = None  # Any pytree that the function needs besides.
+    allowed: Any = None  # An `Allowed`.
     noise: Any = None  # Random numbers. Unlike the rest, they may differ between the devices that share a token.
 
 
@@ -53,6 +54,7 @@ class Batch:
     dtype: Any = dataclasses.field(metadata=STATIC)  # Of all sums.
     cotangents: Any = None  # A `Summary` of them, but with the true peaks.
     tangents: Inputs | None = None
+    bans: Any = None
 
     @property
     def live(self) -> Array:
@@ -80,6 +82,9 @@ class Batch:
     def with_tokens(self, **changes: Any) -> "Batch":
         return self.replace(tokens=self.tokens._replace(**changes))
 
+    def with_cutoff(self, cutoff: Any) -> "Batch":
+        return self if cutoff is None else self.replace(bans=dataclasses.replace(self.bans, cutoff=cutoff))
+
     def take_rows(self, index: Array) -> "Batch":
         """The rows at `index`. One past the end gives a row that is not live."""
         rows = map_parts(lambda x, role: move(gather_rows, index, x) if role.tokens else x, self)
@@ -92,6 +97,7 @@ class Batch:
         """
         start = jnp.minimum(step * width, self.columns - width) if self.columns % width else step * width
         tile = (self if width == self.columns else slice_columns(self, start, width)).without_padding()
+        tile = tile.replace(bans=tile.bans.narrowed()) if tile.bans and width < self.columns else tile
         if self.columns % width:
             is_new = jnp.arange(width) >= step * width - start
             tile = tile.replace(padding=Padding(is_new if tile.padding is None else is_new & tile.padding.is_token))

@@ -1,5 +1,6 @@
 """A row of logits as groups of adjacent columns, to reduce it or to search it in two steps."""
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -36,6 +37,20 @@ def _windows(z: Array, width: int, op: Op, identity: float) -> Array:
     """A CPU would copy the rows to pad them."""
     padding = (0, 0), (0, -z.shape[1] % width)
     return lax.reduce_window(z, z.dtype.type(identity), op, (1, width), (1, width), padding)
+
+
+def largest(z: Array, k: int) -> Array:
+    """`lax.top_k`'s indices at about the cost of a maximum: the best `k` lie in the `k` groups with the best maxima."""
+    if z.shape[1] < 64 * k:
+        return _top_indices(z, k)
+    width = 1 << int(math.log2(z.shape[1] / k) / 2 + 0.5)
+    best = jnp.sort(_top_indices(reduce_groups(z, width, lax.max, -jnp.inf), k), axis=1)
+    logits, columns = take_groups(z, best, width)
+    return jnp.take_along_axis(columns, _top_indices(logits, k), axis=1)
+
+
+def _top_indices(z: Array, k: int) -> Array:
+    return lax.top_k(jnp.where(z == 0, 0, z), k)[1]  # It would rank 0.0 above -0.0, which is a tie.
 
 
 def take_groups(z: Array, groups: Array, width: int) -> tuple[Array, Array]:

@@ -22,7 +22,8 @@ def worth_keeping(spec: Spec, batch: Batch, wanted: Inputs | None) -> Jacobian:
         return {}
     if (batch.ids is not None and not has_few_picks(batch)) or not spec.backend.can_skip_backward(spec, wanted, None):
         return {}
-    found, statistic = {}, spec.statistic
+    statistic = spec.statistic
+    found: Jacobian = {}
     for i in range(len(batch.heads)):
         others = jax.tree.map(lambda _: None, wanted.heads)
         own = Inputs((*others[:i], wanted.heads[i], *others[i + 1 :]), wanted.temperature)

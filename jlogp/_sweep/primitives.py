@@ -15,7 +15,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jlogp._logits.heads import Role, parts
+from jlogp._base.axes import axes_size
+from jlogp._logits.heads import Role, map_parts, parts
 from jlogp._sweep.batch import Batch, Inputs
 from jlogp._sweep.spec import Spec
 
@@ -81,15 +82,37 @@ def _refuse_second_derivative(primals: Any, tangents: Any, *, call: Call) -> Any
 def _lower(body: Callable[..., Any], platform: str | None, context: Any, *operands: Any, call: Call) -> Any:
     spec = call.spec.replace(backend=call.spec.backend.on(platform or "another platform"))
 
-    def run(*leaves: Array) -> list[Array]:
+    def run(like: Any, *leaves: Array) -> list[Array]:
         batch, *others = call.unflatten(leaves)
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), call.like)
+        zeros = map_parts(
+            lambda x, role: jnp.zeros((batch.rows, *x.shape[1:]) if role.tokens else x.shape, x.dtype), like
+        )
         with jax.default_matmul_precision(spec.precision), jax.named_scope(body.__name__.strip("_")):
             return jax.tree.leaves(body(spec, zeros, batch, *others) if batch.rows else zeros)
 
     # The types have been checked by now. Without them, no loop has to mark its carry as varying over the mesh.
     plain = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in context.avals_in]
-    return mlir.lower_fun(run, multiple_results=True)(context.replace(avals_in=plain), *operands)
+    whole = functools.partial(_over_mapped_axes, run, call) if spec.mapped_axes else functools.partial(run, call.like)
+    return mlir.lower_fun(whole, multiple_results=True)(context.replace(avals_in=plain), *operands)
+
+
+def _over_mapped_axes(run: Callable[..., list[Array]], call: Call, *leaves: Array) -> list[Array]:
+    """Split the rows over the mesh axes of a sharded `vmap`, which no `shard_map` inside it could take."""
+    arguments, axes = call.unflatten(leaves), call.spec.mapped_axes
+    if arguments[0].rows % axes_size(jax.sharding.get_abstract_mesh(), axes):
+        return run(call.like, *leaves)
+    in_specs, out_specs = (
+        [jax.P(axes) if role.tokens else jax.P() for _, role in parts(x)] for x in (arguments, call.like)
+    )
+    wide = map_parts(lambda x, role: x if role.tokens else x.update(dtype=arguments[0].dtype), call.like)
+
+    def local(*leaves: Array) -> list[Array]:
+        results = zip(run(wide, *leaves), parts(call.like), strict=True)
+        return [x if role.tokens else lax.psum(x, axes).astype(like.dtype) for x, (like, role) in results]
+
+    return jax.shard_map(local, in_specs=tuple(in_specs), out_specs=out_specs, axis_names=set(axes), check_vma=False)(
+        *leaves
+    )
 
 
 def _batch(primitive: Primitive, leaves: Sequence[Array], dims: Sequence[int | None], *, call: Call) -> Any:

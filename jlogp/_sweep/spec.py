@@ -17,7 +17,28 @@ class Summary(NamedTuple):
 
     moments: tuple[Moments, ...]  # One for each head. The first leaves out the picked columns.
     picked: Any = None  # [N, K] final logits of the first head; 0 for a negative id
-    ids: Any = None  # [N, K] the columns that `Spec.choose` chose
+    choice: Any = None  # What `Spec.chooser` chose.
+
+
+class Choice(NamedTuple):
+    """What a chooser makes of whole rows."""
+
+    columns: Any  # [N, K] to pick; negative for none
+    cutoff: Any = None  # A `Cutoff`, past which tokens are banned from the sums.
+    notes: Any = None  # Any other per-row arrays, which are passed on.
+
+
+class Chooser(Protocol):
+    """Chooses the columns to pick, from whole rows of logits. It must be hashable."""
+
+    @property
+    def copies(self) -> int:
+        """A block of rows is this many times smaller than usual, to leave room for its own arrays."""
+
+    def __call__(self, logits: Array, tile: Batch) -> Choice: ...
+
+    def blank(self, rows: int, dtype: Any) -> Choice:
+        """Zeros of the types that it returns."""
 
 
 class Partial(NamedTuple):
@@ -43,12 +64,12 @@ class Spec:
     # `compute(sweeper, *settings)` gives the call's results, with a single token axis.
     compute: Any = None
     settings: tuple[Hashable, ...] = ()
+    mapped_axes: Axes = ()  # The mesh axes that split a dimension which `vmap` maps.
 
     # The rest is set for each sweep of the call.
     # The `Statistic` to sum over each row. With None, only the picked columns are computed.
     statistic: Any = None
-    # `choose(logits, extras)` gives the columns to pick, from whole rows.
-    choose: Callable[[Array, Any], Array] | None = None
+    chooser: Chooser | None = None
     # `loss(summary, tokens)` gives the cotangents of a summary under a loss that treats each row alone.
     loss: Callable[[Summary, Any], Summary] | None = None
     # Whether all rows' losses go into one total. It is false once `vmap` has made them those of several examples.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -16,9 +17,12 @@ from jlogp._logits.layout import VocabLayout
 from jlogp._logits.tokens import flatten_tokens
 from jlogp._sweep import moments
 from jlogp._sweep.autodiff import sweep
+from jlogp._sweep.bans import Bans
 from jlogp._sweep.batch import Batch, Inputs, Padding, Tokens, has_few_picks
 from jlogp._sweep.moments import Moments, Statistic
-from jlogp._sweep.spec import Spec, Summary
+from jlogp._sweep.spec import Choice, Chooser, Spec, Summary
+
+COLDEST = 2.0**-100  # A lower temperature counts as this one, by which a logit can still be divided in f32.
 
 T = TypeVar("T")
 Loss = Callable[[Summary, Tokens], Summary]  # From a summary over the whole vocabulary to its cotangents.
@@ -43,8 +47,17 @@ class Sweeper:
         return jax.tree.map(lambda x: x.reshape((*shape, *x.shape[1:])), results)
 
     def results(self) -> Any:
-        results = self.spec.compute(self, *self.spec.settings)
-        return jax.tree.map(lambda x: where_rows(self.tokens.live, x, 0), results)
+        # These are left out of the sweeps, where their NaN would reach the gradients of all that they share.
+        is_token = self._tokens_of(jnp.arange(self.columns)) >= 0
+        spoilt = functools.reduce(operator.or_, (head.spoilt_rows(is_token) for head in self.heads))
+        spoilt = spoilt is not False and self.sum(spoilt.astype(jnp.int32)) > 0
+        healthy = self if spoilt is False else self.only(~spoilt)
+
+        def finish(x: Array) -> Array:
+            x = x if spoilt is False else where_rows(~spoilt, x, jnp.nan if is_float(x) else -1)
+            return where_rows(self.tokens.live, x, 0)
+
+        return jax.tree.map(finish, self.spec.compute(healthy, *self.spec.settings))
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -72,18 +85,17 @@ class Sweeper:
         local, proxy = self._sweep(spec, ids, self.tokens.extras)
         return self._total(self._rescaled(statistic, local), ids), self.sum(proxy)
 
-    def choose(
-        self, choose: Callable[[Array, Any], Array], count: int, extras: Any = None
-    ) -> tuple[Moments, Array, Array]:
-        """Pick `count` of this device's columns by `choose(logits, extras)`.
+    def choose(self, chooser: Chooser, count: int, *, constant: bool = False) -> tuple[Moments, Array, Choice]:
+        """Let `chooser` pick `count` of this device's columns.
 
-        Returns the moments of its other columns, and the logits and token ids of the picks.
+        Returns the moments of the other columns, the logits of the picks, and the choice with their token ids.
         """
-        unknown = jnp.zeros((len(self.tokens.live), count), jnp.int32)
-        ((rest,), picked, columns), _ = self._sweep(
-            self.spec.replace(statistic=Statistic(), choose=choose), unknown, extras
+        unknown, spec = jnp.zeros((len(self.tokens.live), count), jnp.int32), self.spec.replace(chooser=chooser)
+        ((rest,), picked, choice), _ = self._sweep(
+            spec.replace(statistic=Statistic()), unknown, self.tokens.extras, constant=constant
         )
-        return rest, picked, self._tokens_of(columns)
+        tokens = jnp.where(choice.columns < 0, -1, self._tokens_of(choice.columns))
+        return rest, picked, choice._replace(columns=tokens)
 
     def merge(self, local: Moments) -> Moments:
         """The moments of all devices' columns."""
@@ -92,15 +104,22 @@ class Sweeper:
     def take(self, ids: Array) -> Array:
         """The final logits of `ids [N, K]`, at the cost of those columns alone where that is less."""
         local, _ = self._sweep(self.spec, ids, None)
-        return self._total(Summary((), jnp.where(self._columns_of(ids) >= 0, local.picked, 0)), ids).picked
+        return self._total(Summary((), jnp.where(self.columns_of(ids) >= 0, local.picked, 0)), ids).picked
 
     def _sweep(self, spec: Spec, ids: Array | None, extras: Any, *, constant: bool = False) -> tuple[Summary, Array]:
-        heads, (live, temperature, labels, *_), padding = self.heads, self.tokens, self._padding()
-        ids = None if ids is None else self._columns_of(ids)
+        heads, (live, temperature, *_), bans = self.heads, self.tokens, None
+        ids = None if ids is None else self.columns_of(ids)
         if temperature is not None:
             # As a compile-time constant it would be folded into the soft-cap, and change the last bit.
-            temperature = lax.optimization_barrier(jnp.where(temperature > 0, temperature.astype(self.dtype), jnp.nan))
-        batch = Batch(heads, Tokens(live, temperature, labels, ids, extras), padding, self.dtype)
+            positive = jnp.maximum(temperature.astype(self.dtype), COLDEST)
+            temperature = lax.optimization_barrier(
+                jnp.where((temperature > 0) & (positive < jnp.inf), positive, jnp.nan)
+            )
+        if spec.statistic is not None and (self.tokens.allowed is not None or spec.chooser is not None):
+            is_run, columns = not isinstance(spec.vocab_size, VocabLayout), jnp.arange(self.columns, dtype=jnp.int32)
+            bans = Bans(columns + self.offset if is_run else self._tokens_of(columns), is_run, self.tokens.allowed)
+        tokens = self.tokens._replace(temperature=temperature, ids=ids, extras=extras)
+        batch = Batch(heads, tokens, self._padding(), self.dtype, bans=bans)
         if spec.statistic is None and isinstance(heads[0], Given) and batch.ids.size:
             # Ordinary autodiff can go back through this gather, which leaves a head of K columns.
             gathered = Given(jnp.take_along_axis(heads[0].array, batch.ids, axis=1, mode="clip"))
@@ -133,17 +152,18 @@ class Sweeper:
         """Add up the devices' summaries, which are about common peaks.
 
         A row that is not live gets harmless moments, so that nothing after this divides by zero. An id past the
-        vocabulary picks NaN, and a negative one -inf.
+        vocabulary picks NaN, and a negative or banned one -inf.
         """
         live, (sums, picked) = self.tokens.live, self.sum(([m[1:] for m in local.moments], local.picked))
-        merged = (
+        merged = tuple(
             Moments(jnp.where(live, m.peak, 0), jnp.where(live, total, 1), weighted)
             for m, (total, weighted) in zip(local.moments, sums, strict=True)
         )
         if ids is not None:
-            picked += jnp.where(live[:, None] & (ids >= self.spec.token_count), jnp.nan, 0)
-            picked = jnp.where(ids < 0, -jnp.inf, picked)
-        return Summary(tuple(merged), picked)
+            allowed, live = self.tokens.allowed, live[:, None]
+            picked = jnp.where(ids < 0 if allowed is None else (ids < 0) | (live & ~allowed.has(ids)), -jnp.inf, picked)
+            picked += jnp.where(live & (ids >= self.spec.token_count), jnp.nan, 0)
+        return Summary(merged, picked)
 
     def _padding(self) -> Padding | None:
         is_padded = self.spec.token_count < self.columns * self.shards
@@ -156,7 +176,7 @@ class Sweeper:
             return jnp.asarray(size.token_ids).at[columns].get(mode="fill", fill_value=-1)
         return jnp.where(columns < size, columns, -1)
 
-    def _columns_of(self, ids: Array) -> Array:
+    def columns_of(self, ids: Array) -> Array:
         """The column of each token on this device; -1 if it has none."""
         size = self.spec.vocab_size
         columns = jnp.asarray(size.sharded_to_full).at[ids].get(mode="clip") if isinstance(size, VocabLayout) else ids

@@ -1,6 +1,7 @@
 """The arithmetic of one tile: its logits, what they add to a summary, and the gradients that go back through them."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,13 +24,14 @@ def multiply(tile: Batch) -> Products:
 
 
 def final_logits(tile: Batch, products: Products) -> list[Array]:
-    """Each head's logits, divided by the temperature and with -inf for padding."""
+    """Each head's logits, divided by the temperature and with -inf for padding and for banned tokens."""
 
     def final(z: Array) -> Array:
         if tile.tokens.temperature is not None:
             z = moments.unfused(z.astype(tile.dtype) * (1 / tile.tokens.temperature)[:, None])
         # Given bf16 logits that need no arithmetic stay so, which halves the bytes to move.
         z = z if z.dtype == jnp.bfloat16 else z.astype(tile.dtype)
+        z = z if tile.bans is None else tile.bans.apply(z)
         return z if tile.padding is None else jnp.where(tile.padding.is_token[None], z, -jnp.inf)
 
     return [final(head.finish(own, tile.dtype)) for head, own in zip(tile.heads, products, strict=True)]
@@ -37,18 +39,20 @@ def final_logits(tile: Batch, products: Products) -> list[Array]:
 
 def empty_summary(spec: Spec, batch: Batch, rows: int) -> Summary:
     """The summary of no columns."""
-    picked = None if batch.ids is None else jnp.zeros((rows, batch.ids.shape[1]), batch.dtype)
-    ids = None if spec.choose is None else jnp.zeros_like(picked, jnp.int32)  # type: ignore[arg-type]
-    return Summary(() if spec.statistic is None else moments.empty(spec.statistic, rows, batch.dtype), picked, ids)
+    choice = spec.chooser and spec.chooser.blank(rows, batch.dtype)
+    ids = choice.columns if choice else batch.ids
+    picked = None if ids is None else jnp.zeros((rows, ids.shape[1]), batch.dtype)
+    return Summary(() if spec.statistic is None else moments.empty(spec.statistic, rows, batch.dtype), picked, choice)
 
 
 def with_cotangents(batch: Batch, summary: Summary, cotangents: Summary) -> Batch:
     """The batch for a backward pass, in which a row with no cotangent is not live."""
     used = (ct.any(axis=range(1, ct.ndim)) for ct in jax.tree.leaves(cotangents))
     sums = tuple(ct._replace(peak=true.peak) for ct, true in zip(cotangents.moments, summary.moments, strict=True))
-    live = batch.live & functools.reduce(jnp.logical_or, used, False)
-    batch = batch.with_tokens(live=live, ids=batch.ids if summary.ids is None else summary.ids)
-    return batch.replace(cotangents=Summary(sums, cotangents.picked))
+    live = batch.live & functools.reduce(operator.or_, used)
+    if summary.choice is not None:
+        batch = batch.with_tokens(ids=summary.choice.columns).with_cutoff(summary.choice.cutoff)
+    return batch.with_tokens(live=live).replace(cotangents=Summary(sums, cotangents.picked))
 
 
 def with_loss(spec: Spec, batch: Batch, summary: Summary) -> Batch:
@@ -57,7 +61,7 @@ def with_loss(spec: Spec, batch: Batch, summary: Summary) -> Batch:
     return with_cotangents(batch, summary, spec.loss(summary, batch.tokens))
 
 
-def logit_gradients(spec: Spec, tile: Batch, products: Products) -> list[Array]:
+def logit_gradients(spec: Spec, tile: Batch, products: Products) -> list[Any]:
     """The gradient of each head's final logits, for `tile.cotangents`."""
     if spec.statistic is None:  # The tile's columns are the picks.
         return [tile.cotangents.picked, *[None] * len(tile.heads[1:])]

@@ -92,6 +92,22 @@ def test_gradient_of_beta():
     )
 
 
+@pytest.mark.parametrize("name", DIVERGENCES)
+@pytest.mark.parametrize("widths", [(48, 40), (40, 48)])
+def test_heads_with_different_paddings(name, widths):
+    (ours, plain), rng = DIVERGENCES[name], np.random.default_rng(0)
+    x, *heads = (np.float32(rng.normal(size=shape)) for shape in [(3, 4), *((4, n) for n in widths)])
+    lazy = lambda w: jlogp.lazy_logits(x, kernel=jnp.where(np.arange(w.shape[1]) < 37, w, jnp.nan))
+    actual = jax.jit(jax.value_and_grad(lambda *w: ours(*map(lazy, w), vocab_size=37).sum(), (0, 1)))(*heads)
+    wanted = jax.value_and_grad(lambda p, q: plain(x @ p[:, :37], x @ q[:, :37]).sum(), (0, 1))(*heads)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5)
+    with pytest.raises(ValueError, match="need vocab_size="):
+        ours(*map(lazy, heads))
+    with pytest.raises(ValueError, match=r"vocab_size is 41.*40 columns"):
+        ours(*map(lazy, heads), vocab_size=41)
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"q_logits has shape \(2, 4\).*\(2, 3\)"):
         jlogp.kl_divergence(np.zeros((2, 3)), np.zeros((2, 4)))

@@ -89,6 +89,18 @@ def test_a_divisor_for_each_sequence_leaves_closed_over_gradients_finite():
     np.testing.assert_allclose(jax.grad(total)(1.0), -2 * np.log(4), rtol=1e-6)
 
 
+@pytest.mark.parametrize("inner", [lambda x: x, lambda x: x - x.mean(-1, keepdims=True)], ids=["alone", "mixed"])
+def test_an_ignored_tokens_loss_may_be_nan(inner):
+    z, labels = np.float32([[0, 1, 2], [3, 1, 1]]), np.array([0, -1])
+
+    def total(t):
+        return jlogp.token_loss(lambda s: jax.nn.softplus(t * inner(s.logprobs) / s.entropy), z, labels)[0]
+
+    stats = plain_stats(z[0], labels[0])
+    ratio = inner(jnp.array([stats.logprobs, 0]))[0] / stats.entropy
+    np.testing.assert_allclose(jax.grad(total)(0.5), jax.nn.sigmoid(0.5 * ratio) * ratio, rtol=1e-5)
+
+
 def test_the_statistics_are_differentiable_too():
     check_loss(Problem(masked=True), clipped, with_stats=True)
 

@@ -88,7 +88,7 @@ def test_a_sample_is_differentiable_as_its_replay_is(filters):
     assert all(not x[~problem.mask].any() for x in jax.tree.leaves(sample))
 
 
-@pytest.mark.parametrize("filters", [{}, {"top_k": 2}])
+@pytest.mark.parametrize("filters", [{}, {"top_k": 2}, {"top_p": 0.5}])
 def test_a_nan_logit_shows(filters):
     z = np.zeros((2, 500), np.float32)
     z[0, 400], z[1, 400] = np.nan, -np.nan
@@ -100,9 +100,10 @@ def test_a_nan_logit_shows(filters):
     [
         (lambda z: jlogp.top_logprobs(z, 6), ValueError, "k is 6.*5"),
         (lambda z: jax.jit(jlogp.top_logprobs)(z, 2), TypeError, "static"),
-        (lambda z: jlogp.sample_tokens(KEY, z, top_k=0), ValueError, "top_k must be at least 1"),
+        (lambda z: jlogp.sample_tokens(KEY, z, top_k=2.5), TypeError, "top_k must be integers"),
+        (lambda z: jlogp.sample_tokens(KEY, z, min_p=-0.1), ValueError, "min_p must be from 0 to 1"),
         (lambda z: jlogp.sample_tokens(KEY, z, top_p=1.5), ValueError, "top_p must be above 0"),
-        (lambda z: jlogp.sample_tokens(KEY, z, temperature=0), ValueError, "temperature must be positive"),
+        (lambda z: jlogp.sample_tokens(KEY, z, temperature=-1), ValueError, "temperature must be positive"),
     ],
 )
 def test_bad_arguments(call, error, message):

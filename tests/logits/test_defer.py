@@ -189,7 +189,7 @@ def test_the_rest_of_the_result_is_kept():
     )
     assert isinstance(logits, jlogp.LazyLogits) and rest["name"] == "a"
     np.testing.assert_array_equal(rest["x"], 2 * PARAMS["x"])
-    with pytest.raises(TypeError, match="floating-point logits.*int32"):
+    with pytest.raises(TypeError, match=r"floating-point logits.*int32"):
         jlogp.defer(lambda: jnp.arange(3))()
 
 

@@ -247,6 +247,24 @@ def test_vmap_over_a_sharded_axis(shape):
     np.testing.assert_allclose(actual, each(lambda w, x, y: plain_stats(x @ w, y).logprobs)(*arguments), atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(2, 4), (8,)])
+def test_grad_of_vmap_over_a_sharded_axis_shares_the_work(shape):
+    problem, names = Problem("kernel", (8, 6), 8, 400), ("dp", "tp")[: len(shape)]
+    params, grid = problem.params(), jax.make_mesh(shape, names)
+    arguments = params["matrix"], params["hidden"], problem.labels
+    placed = jax.device_put(
+        arguments, tuple(jax.NamedSharding(grid, x) for x in (P(None, *names[1:]), P("dp"), P("dp")))
+    )
+    grad = lambda fn: jax.jit(jax.grad(lambda *args: jax.vmap(fn, (None, 0, 0))(*args).sum(), (0, 1)))
+    ours = grad(lambda w, x, y: jlogp.token_logprobs(jlogp.lazy_logits(x, kernel=w), y))
+    with jax.set_mesh(grid):
+        compiled = ours.lower(*placed).compile()
+        actual = compiled(*placed)
+    for x, y in zip(actual, grad(lambda w, x, y: plain_stats(x @ w, y).logprobs)(*arguments), strict=True):
+        np.testing.assert_allclose(x, y, atol=1e-5)
+    assert compiled.cost_analysis()["flops"] < ours.lower(*arguments).compile().cost_analysis()["flops"] / 6
+
+
 def test_gathered_labels_do_not_multiply_the_gradient():
     z, labels = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32), np.array([1, 7, -1, 4])
 

@@ -208,6 +208,17 @@ def _plain_sample_of_two(x, live, z):
     return (live * 8 * p[..., 0] * p[..., 1],)
 
 
+def _sample_after_a_search(x, logits, **options):
+    sample = jlogp.sample_tokens(jax.random.key(x["seed"]), logits, top_k=np.array(2), min_p=1e-30, **options)
+    return (8 * jnp.exp(sample.logprobs) * -jnp.expm1(sample.logprobs),)
+
+
+def _allowed(x):
+    """The label, and most other tokens."""
+    tokens = np.arange(COLUMNS)[None, None]
+    return (tokens == x["labels"][..., None]) | (tokens % 4 != x["ids"][..., :1] % 4)
+
+
 def _kl(logp, logq):
     return (jnp.exp(logp) * (logp - logq)).sum(-1)
 
@@ -264,6 +275,13 @@ FUNCTIONS = {
     ),
     "sample_tokens": Function(("seed",), ("logprobs",), _sample, lambda x, live, z: (0 * z[..., 0],)),
     "sample_tokens(top_k)": Function(("seed",), ("logprobs",), _sample_of_two, _plain_sample_of_two),
+    "sample_tokens(search)": Function(("seed",), ("logprobs",), _sample_after_a_search, _plain_sample_of_two),
+    "token_stats(allowed)": Function(
+        ("labels", "ids"),
+        STATS,
+        lambda x, logits, **options: jlogp.token_stats(logits, x["labels"], allowed=_allowed(x), **options),
+        lambda x, live, z: _plain_stats(x, live, jnp.where(_allowed(x)[..., : z.shape[-1]], z, -100.0)),
+    ),
     "kl_divergence": Function(
         (),
         ("divergence",),

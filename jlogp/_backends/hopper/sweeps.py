@@ -43,12 +43,14 @@ class Hopper(Xla):
             cause = f"it needs jax 0.11.2 or later, and this is {jax.__version__}"
         elif len(batch.heads) > 1:
             cause = "it takes one distribution, and a divergence has two"
-        elif spec.statistic is None or spec.choose is not None or batch.ids is None or batch.ids.shape[1] != 1:
+        elif spec.statistic is None or spec.chooser is not None or batch.ids is None or batch.ids.shape[1] != 1:
             cause = "it scores one given token for each row, as in token_logprobs, token_stats and token_loss"
         elif not isinstance(head, Adjusted) or not isinstance(head.base, Matmul):
             cause = "it takes lazy_logits with a kernel or an embedding, not an array or a head_fn"
         elif head.update is not None or head.scale is not None:
             cause = "it takes no LoRA weights and no scale"
+        elif batch.bans is not None:
+            cause = "it does not take allowed="
         elif batch.dtype != jnp.float32:
             cause = f"it computes in float32, and an input is {batch.dtype}"
         elif (dtypes := {str(x.dtype) for x in jax.tree.leaves(head.base)}) != {"bfloat16"}:

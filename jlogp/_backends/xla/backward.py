@@ -19,8 +19,15 @@ def backward(budget: Budget, spec: Spec, batch: Batch, zeros: Inputs) -> Inputs:
         plan = Plan(batch.rows, batch.columns)  # Elementwise: one read and one write, with nothing in between.
     else:
         whole_rows = any(role.tokens and role.vocab for role in roles)
-        plan = tiles(budget, batch, whole_rows=whole_rows, head_grad=not all(role.tokens for role in roles))
+        plan = _plan(budget, spec, batch, whole_rows=whole_rows, head_grad=not all(role.tokens for role in roles))
     return walk_back(lambda tile: gradients(spec, tile, multiply(tile), zeros), batch, zeros, plan)
+
+
+def _plan(budget: Budget, spec: Spec, batch: Batch, *, whole_rows: bool, head_grad: bool) -> Plan:
+    # A logit at the cutoff must have the bits that it had in the forward sweep.
+    if spec.chooser and batch.bans.cutoff:
+        return tiles(budget, batch, whole_rows=True, copies=spec.chooser.copies)
+    return tiles(budget, batch, whole_rows=whole_rows, head_grad=head_grad)
 
 
 def walk_back(tile_gradients: Callable[[Batch], Inputs], batch: Batch, zeros: Inputs, plan: Plan) -> Inputs:
@@ -37,4 +44,9 @@ def tangent(budget: Budget, spec: Spec, batch: Batch) -> Summary:
     def step(tile: Batch, sums: Summary) -> tuple[Summary, None]:
         return jax.tree.map(jnp.add, sums, push_forward(spec, tile)), None
 
-    return walk(step, batch, tiles(budget, batch, head_grad=True), jax.tree.map(jnp.zeros_like, batch.cotangents))[0]
+    return walk(
+        step,
+        batch,
+        _plan(budget, spec, batch, whole_rows=False, head_grad=True),
+        jax.tree.map(jnp.zeros_like, batch.cotangents),
+    )[0]

@@ -23,12 +23,13 @@ def forward(budget: Budget, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[
         return (new, jacobians.accumulate(spec, tile, products, logits, jacobian, old.moments, new.moments)), None
 
     is_array, count = isinstance(batch.heads[0], Given), 0 if batch.ids is None else batch.ids.shape[1]
-    if is_array and _reads_once(budget, batch) and spec.choose is None and count <= 1:
+    if is_array and _reads_once(budget, batch) and spec.chooser is None and count <= 1:
         plan = Plan(batch.rows, batch.columns)  # One fused reduction, with nothing in between and no loop.
     else:
-        plan = tiles(budget, batch, whole_rows=spec.choose is not None or count > 256)
+        copies = spec.chooser.copies if spec.chooser else 1
+        plan = tiles(budget, batch, whole_rows=spec.chooser is not None or count > 256, copies=copies)
     (summary, jacobian), _ = walk(step, batch, plan, (empty_summary(spec, batch, batch.rows), zeros))
-    if is_array and count and spec.choose is None:
+    if is_array and count and spec.chooser is None:
         # The loop's picks are then dead code, and with one reader fewer a block is gathered and masked in one pass.
         summary = summary._replace(picked=_array_picks(batch))
     return summary, jacobian
@@ -39,8 +40,10 @@ def absorb(
 ) -> tuple[Summary, Sequence[Array]]:
     """Merge a tile into the summary. Also returns its final logits, with the picks banned."""
     logits, statistic, extras = final_logits(tile, products), spec.statistic, tile.tokens.extras
-    chosen = None if spec.choose is None else spec.choose(logits[0].astype(tile.dtype), extras)
-    ids, picked, head = tile.ids if chosen is None else chosen, summary.picked, tile.heads[0]
+    chosen = None if spec.chooser is None else spec.chooser(logits[0].astype(tile.dtype), tile)
+    if chosen and chosen.cutoff:
+        logits = final_logits(tile.with_cutoff(chosen.cutoff), products)
+    ids, picked, head = tile.ids if chosen is None else chosen.columns, summary.picked, tile.heads[0]
     if ids is not None:
         picked = picks.take(logits[0], ids, picked)
         in_place = chosen is not None or not isinstance(head, Given)
@@ -61,5 +64,5 @@ def _reads_once(budget: Budget, batch: Batch) -> bool:
 def _array_picks(batch: Batch) -> Array:
     array = batch.heads[0].logits(batch.dtype)
     gathered = Given(move(lambda ids, z: jnp.take_along_axis(z, ids, axis=1, mode="clip"), batch.ids, array))
-    (picked,) = final_logits(batch.replace(heads=(gathered,), padding=None), [[]])
+    (picked,) = final_logits(batch.replace(heads=(gathered,), padding=None, bans=None), [[]])
     return jnp.where(batch.live[:, None] & (batch.ids >= 0), picked.astype(batch.dtype), 0)

@@ -55,14 +55,16 @@ GPU = Budget(
 TPU = GPU._replace(one_read=False)
 
 
-def tiles(budget: Budget, batch: Batch, *, whole_rows: bool = False, head_grad: bool = False) -> Plan:
+def tiles(budget: Budget, batch: Batch, *, whole_rows: bool = False, head_grad: bool = False, copies: int = 1) -> Plan:
     """With `head_grad`, the gradient of a window of the head is summed over the blocks of rows."""
     tokens, size, depth = batch.rows, batch.columns, _depth(batch)
     if all(isinstance(innermost(head), Given) for head in batch.heads):
         return Plan(equal_blocks(_block(budget.array_block // size, least=2), tokens), size)
     if whole_rows:
         # A head's gradient is added to an f32 copy of it once a block, which larger blocks repay.
-        return Plan(equal_blocks(_block(budget.wide_block * (4 if head_grad else 1) // size, least=8), tokens), size)
+        return Plan(
+            equal_blocks(_block(budget.wide_block * (4 if head_grad else 1) // (size * copies), least=8), tokens), size
+        )
     if is_one_tile(budget, batch, head_grad=head_grad):
         return Plan(tokens, size)
     least, most = budget.rows

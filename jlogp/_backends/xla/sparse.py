@@ -59,7 +59,7 @@ def _each_row(fn: Callable[[Batch], Any], rows: Batch) -> Any:
                 return x[None] if role.tokens else x
             return move(lambda ids, x: jnp.take(x, ids, axis, mode="clip"), own.ids, x)
 
-        tile = map_parts(cut, combine(own, rows)).replace(padding=Padding(own.ids >= 0))
+        tile = map_parts(cut, combine(own, rows)).replace(padding=Padding(own.ids >= 0), bans=None)
         return fn(tile.with_tokens(ids=None).without_padding())
 
     return jax.vmap(one)(only(lambda role: role.tokens, rows))

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Primitive
 
 from jlogp._base.graph import Value
 from jlogp._base.shapes import Shape, is_float
@@ -30,6 +30,7 @@ def column_step(builder: Builder, visit: Visit, value: Value, view: Columns) -> 
         eqn.primitive.name == "squeeze" or not eqn.params["dimensions"]
     ):
         return visit(operands[0], view)
+    views: list[Any]
     if (op := elementwise_op(eqn)) is not None:
         views = [_before_broadcast(x.shape or (1,) * len(value.shape), value.shape, view) for x in operands]
     elif eqn.primitive.name == "broadcast_in_dim":
@@ -41,7 +42,7 @@ def column_step(builder: Builder, visit: Visit, value: Value, view: Columns) -> 
         return None
     steps = [
         visit(x, own) if own == view else builder.add(spread, visit(x, own))
-        for x, (own, spread) in zip(operands, views, strict=True)  # type: ignore[misc]
+        for x, (own, spread) in zip(operands, views, strict=True)
     ]
     return steps[0] if op is None else builder.add(op, *steps)
 
@@ -121,7 +122,7 @@ def _step_along(builder: Builder, visit: Visit, value: Value, view: Columns) -> 
     eqn, axis = value.eqn, view.axis(value.shape)
     if eqn is None or axis is None or (axes := _operand_axes(eqn, axis)) is None:
         return None
-    params = {key: None if "sharding" in key else x for key, x in eqn.params.items()}
+    params: dict[str, Any] = {key: None if "sharding" in key else x for key, x in eqn.params.items()}
     if eqn.primitive.name == "slice":
         params["limit_indices"] = _with_columns(params["limit_indices"], axis)
     pairs = list(zip(value.operands, axes, strict=True))
@@ -130,7 +131,7 @@ def _step_along(builder: Builder, visit: Visit, value: Value, view: Columns) -> 
     return builder.add(_Along(eqn.primitive, tuple(sorted(params.items())), shapes, view, value.dtype), *steps)
 
 
-def _operand_axes(eqn: JaxprEqn, axis: int) -> list[int | None] | None:
+def _operand_axes(eqn: Any, axis: int) -> list[int | None] | None:
     """Each operand's vocabulary axis, given the result's. None if the equation may mix columns."""
     params, ranks = eqn.params, [atom.aval.ndim for atom in eqn.invars]
     match eqn.primitive.name:

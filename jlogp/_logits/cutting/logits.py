@@ -276,6 +276,6 @@ class _WithRule:
             inputs = [(tangents if is_tangent else primals)[i] for i, is_tangent in self.wiring]
             return list(jnp.broadcast_arrays(*self.steps(inputs, wide)))
 
-        call = jax.custom_jvp(lambda *primals: jvp(primals, primals)[0])
+        call: Any = jax.custom_jvp(lambda *primals: jvp(primals, primals)[0])
         call.defjvp(jvp)
         return call(*(x.astype(wide) if is_float(x) else x for x in operands))
