@@ -5,13 +5,19 @@ PIN ?=
 VENV ?= .venv-$(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_python_version())")
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-trainers lint format bench
 
 demo: $(VENV)/.with-core
 	$(BIN)/python examples/quickstart.py
 
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# Tunix brings many packages and bounds of its own, so these tests have an environment to themselves.
+test-trainers:
+	@$(PYTHON) -c "import sys; sys.exit('Tunix needs Python 3.12 or later: pass PYTHON=python3.12.' * (sys.version_info < (3, 12)) or 0)"
+	$(MAKE) VENV=.venv-trainers .venv-trainers/.with-trainers
+	.venv-trainers/bin/python -m pytest -n 2 --dist worksteal tests/trainers $(ARGS)
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check

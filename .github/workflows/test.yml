@@ -24,3 +24,13 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
       - run: make test PIN=${{ matrix.pin }}
+
+  trainers:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+      - run: make test-trainers
