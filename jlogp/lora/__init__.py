@@ -3,10 +3,12 @@
 from jlogp.lora.layers import LoRADense, LoRAEmbed, LoRAHead
 from jlogp.lora.merge import merge_lora
 from jlogp.lora.peft.load import load_peft
+from jlogp.lora.peft.names import TUNIX_NAMES
 from jlogp.lora.peft.save import save_peft
 from jlogp.lora.targets import apply_lora, find_lora_targets, with_adapters
 
 __all__ = [
+    "TUNIX_NAMES",
     "LoRADense",
     "LoRAEmbed",
     "LoRAHead",

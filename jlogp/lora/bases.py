@@ -1,11 +1,9 @@
-"""The NNX layers that can take an adapter or that a merge leaves, and how to read their weights."""
+"""Dense layers and heads: which of them can take an adapter, what their axes are, and what a merged lazy head is."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -14,24 +12,11 @@ from jax.typing import DTypeLike
 from jlogp._logits.lazy import LazyLogits
 from jlogp.lora.factors import KERNEL, TIED_TABLE, WeightAxes
 from jlogp.lora.functional import head_logits
+from jlogp.lora.plain import own_step
 from jlogp.lora.projection import Projection
+from jlogp.lora.tables import is_table
 from jlogp.lora.vocabulary import Vocabulary
-
-WEIGHT_NAMES = ("kernel", "embedding", "w")
-
-
-class MergedEmbed(nnx.Embed):
-    """An `nnx.Embed` that keeps a `LoRAEmbed`'s vocabulary options, and the old table if a tied head may need it."""
-
-    vocabulary: Vocabulary
-    output_embedding: nnx.Variable | None
-    original: type[nnx.Embed] = nnx.Embed
-
-    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        return embed(self, self.vocabulary, inputs, out_sharding)
-
-    def attend(self, *args: Any, **kwargs: Any) -> Array:
-        return as_head(self).attend(*args, **kwargs)
+from jlogp.lora.weights import Wrapper, is_quantised, unwrapped, weight_name, weight_of
 
 
 class MergedHead(nnx.Module):
@@ -40,11 +25,11 @@ class MergedHead(nnx.Module):
     It is no `nnx.Linear`, since a model may read such a layer's kernel itself and would then miss the options.
     """
 
-    kernel: nnx.Param
-    bias: nnx.Param | None
-    dtype: DTypeLike | None
-    softcap: float | None
-    vocabulary: Vocabulary
+    def __init__(self, base: Any, kernel: nnx.Variable, softcap: float | None, vocabulary: Vocabulary):
+        self.kernel, self.bias = kernel, nnx.data(getattr(base, "bias", None))
+        self.in_features, self.out_features = kernel.shape[-2:]
+        self.use_bias, self.dtype, self.param_dtype = self.bias is not None, base.dtype, base.param_dtype
+        self.softcap, self.vocabulary = softcap, vocabulary
 
     def __call__(self, inputs: Array) -> LazyLogits:
         return head_logits(
@@ -60,48 +45,18 @@ class MergedLinear(MergedHead, nnx.Linear):  # type: ignore[misc]
 
 
 Head = nnx.Linear | nnx.Embed | MergedHead
-KNOWN = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Embed, MergedEmbed, MergedHead)
+KNOWN = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Embed, MergedHead)
 
 
-def copy_of(layer: nnx.Module, kind: type | None = None, /, **changes: Any) -> Any:
-    """A new layer that shares every variable of `layer` but `changes`, so weights tied to it stay as they are."""
-    copy = nnx.clone(layer, variables=False)
-    copy.__class__ = kind or type(layer)
-    for name, value in changes.items():
-        setattr(copy, name, nnx.data(value) if isinstance(value, nnx.Variable) else value)
-    return copy
-
-
-def with_table(base: nnx.Embed, table: nnx.Variable, vocabulary: Vocabulary, has_head: bool) -> nnx.Embed:
-    """`base` with a new input table. Unless the model has a head for it, `attend` goes on using the old one."""
-    old = getattr(base, "output_embedding", None)
-    if old is None and not has_head:
-        old = base.embedding
-    if old is None and vocabulary == Vocabulary() and not any(jax.typeof(table[...]).sharding.spec):
-        return copy_of(base, embedding=table)
-    kind = type(base) if isinstance(base, MergedEmbed) else _merged_kind(type(base))
-    return copy_of(base, kind, embedding=table, vocabulary=vocabulary, output_embedding=old)
-
-
-def as_head(layer: Any) -> Any:
-    """The layer whose weight gives the logits."""
-    if not isinstance(layer, MergedEmbed):
-        return layer
-    table = layer.embedding if layer.output_embedding is None else layer.output_embedding
-    return copy_of(layer, layer.original, embedding=table, output_embedding=None)
-
-
-def weight_name(layer: nnx.Module) -> str | None:
-    return next((name for name in WEIGHT_NAMES if isinstance(vars(layer).get(name), nnx.Variable)), None)
-
-
-def weight_of(layer: nnx.Module) -> nnx.Variable:
-    return getattr(layer, str(weight_name(layer)))
-
-
-def vocabulary_of(layer: nnx.Module) -> Vocabulary:
-    vocabulary = getattr(layer, "vocabulary", None)
-    return vocabulary if isinstance(vocabulary, Vocabulary) else Vocabulary()
+def why_not_lazy(base: Any) -> str | None:
+    """Why the weight and bias of this head do not give its logits, or None if they do."""
+    name = type(base).__name__
+    if not isinstance(base, Head):
+        return f"wraps an nnx.Linear or nnx.Embed, not {name}"
+    if is_quantised(base) or "qwix_path" in vars(base):
+        return f"reads its base's weight, and would skip the quantisation of this {name}, or what else qwix does to it"
+    own = own_step(base, "attend" if isinstance(base, nnx.Embed) else "__call__", KNOWN)
+    return own and f"reads its base's weight, and would skip {name}'s own {own}"
 
 
 def is_dense(layer: Any) -> bool:
@@ -121,15 +76,16 @@ def projection_of(layer: Any, input_ndim: int | None = None) -> Projection:
             raise ValueError("LoRA cannot adapt a LinearGeneral with a batch_axis.")
         contracted = layer.axis if input_ndim else range(len(layer.axis))
         return Projection.from_axes(contracted, input_ndim or len(layer.axis), len(layer.out_features))
-    if isinstance(layer, nnx.Module) and weight_name(layer) and isinstance(getattr(layer, "einsum_str", None), str):
-        return Projection.from_einsum(layer.einsum_str)  # type: ignore[attr-defined]
+    is_plain_module = isinstance(layer, nnx.Module) and not isinstance(layer, Wrapper)
+    if is_plain_module and weight_name(layer) and isinstance(getattr(layer, "einsum_str", None), str):
+        return Projection.from_einsum(layer.einsum_str)
     raise TypeError(f"LoRADense wraps an nnx.Linear, LinearGeneral or Einsum, not {type(layer).__name__}.")
 
 
 def axes_of(layer: nnx.Module, *, is_head: bool = False) -> WeightAxes:
     """Axes beyond those that the layer knows of come from building layers with `nnx.vmap`, to scan over them."""
-    table = TIED_TABLE if is_head else KERNEL
-    axes, shape = table if isinstance(layer, nnx.Embed) else projection_of(layer).axes, weight_of(layer).shape
+    layer, table = unwrapped(layer), TIED_TABLE if is_head else KERNEL
+    axes, shape = table if is_table(layer) else projection_of(layer).axes, weight_of(layer).shape
     scanned = len(shape) - len(axes.inputs) - len(axes.outputs)
     if scanned and (own := _declared_shape(layer)) and shape[scanned:] != own:
         raise ValueError(f"Layers of shape {own} are stacked as {shape}, but LoRA needs the scanned axes first.")
@@ -139,11 +95,6 @@ def axes_of(layer: nnx.Module, *, is_head: bool = False) -> WeightAxes:
 def columns_of(layer: nnx.Module) -> int:
     """How many logits the layer would give as a head."""
     return math.prod(axes_of(layer, is_head=True).split(weight_of(layer).shape)[2])
-
-
-def embed(layer: nnx.Embed, vocabulary: Vocabulary, tokens: Array, out_sharding: Any) -> Array:
-    rows = vocabulary.lookup(layer.embedding[...], tokens, out_sharding=out_sharding)
-    return layer.promote_dtype((rows,), dtype=layer.dtype, inexact=False)[0]
 
 
 def head_weights(layer: Head) -> dict[str, Any]:
@@ -163,11 +114,3 @@ def _declared_shape(layer: Any) -> tuple[int, ...] | None:
     if isinstance(layer, nnx.LinearGeneral):
         return *layer.in_features, *layer.out_features
     return tuple(layer.kernel_shape) if isinstance(layer, nnx.Einsum) else None
-
-
-@functools.cache
-def _merged_kind(kind: type[nnx.Embed]) -> type[nnx.Embed]:
-    """A subclass of `nnx.Embed` keeps its own methods."""
-    if kind is nnx.Embed:
-        return MergedEmbed
-    return type(f"Merged{kind.__name__}", (kind, MergedEmbed), {"original": kind, "attend": MergedEmbed.attend})

@@ -7,7 +7,7 @@ is proportional to the matching row of `b` and the other way round, so both stay
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +48,25 @@ def scale_of(settings: ArrayLike) -> Array:
     """`alpha / rank`, or `alpha / sqrt(rank)` with rank-stabilised scaling."""
     rank, alpha, use_rslora = jnp.unstack(jax.lax.stop_gradient(jnp.asarray(settings, float)), axis=-1)
     return alpha / jnp.where(use_rslora > 0, jnp.sqrt(rank), rank)
+
+
+class Adapter(NamedTuple):
+    """One adapter of a layer, on the host."""
+
+    a: np.ndarray  # [*in, r]
+    b: np.ndarray  # [r, *out]
+    settings: np.ndarray  # [3]
+
+    @property
+    def scale(self) -> float:
+        return float(scale_of(self.settings))
+
+
+def with_rank(adapter: Adapter, kept: np.ndarray) -> Adapter:
+    """The adapter with only the ranks at the indices `kept`, and with the alpha that leaves its scale as it was."""
+    rank, alpha, use_rslora = adapter.settings
+    alpha = alpha * (len(kept) / rank) ** (0.5 if use_rslora else 1)
+    return Adapter(adapter.a[..., kept], adapter.b[kept], np.array([len(kept), alpha, use_rslora], np.float32))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from jlogp._logits.lazy import LazyLogits, lazy_logits
 from jlogp.lora.factors import scale_of
 from jlogp.lora.projection import Projection
 from jlogp.lora.sharding import jit_outside_shard_map, sharded_like
-from jlogp.lora.update import Stack, check_adapter_ids, low_rank_update, take
+from jlogp.lora.update import Stack, check_adapter_ids, low_rank_update, product, side_by_side, take
 from jlogp.lora.vocabulary import Vocabulary
 
 Dropout = Callable[[Array], Array] | None
@@ -29,7 +29,7 @@ class Adapters(NamedTuple):
     a: Array  # [*in, r]
     b: Array  # [r, *out]
     settings: Any  # [3]
-    ids: Array
+    ids: Array | None  # None: the only adapter is on for every token.
 
     def stacked(self) -> tuple[Array, Array, Array]:
         """`a`, `b` and the scales, with a single adapter as a stack of one."""
@@ -37,38 +37,50 @@ class Adapters(NamedTuple):
         return arrays if self.settings.ndim == 2 else jax.tree.map(lambda array: array[None], arrays)
 
 
-def checked_ids(adapter_ids: ArrayLike | None, num_adapters: int | None) -> Array:
-    """A single adapter is on unless its id is negative."""
+def checked_ids(adapter_ids: ArrayLike | None, num_adapters: int | None) -> Array | None:
+    """A single adapter needs no ids, and is on unless its id is negative."""
     if adapter_ids is None and num_adapters:
         raise ValueError(
             f"This layer holds a stack of {num_adapters} adapters and none is chosen. Pass adapter_ids to it, or call "
             "with_adapters(model, adapter_ids); -1 chooses the base model."
         )
-    return check_adapter_ids(0 if adapter_ids is None else adapter_ids, num_adapters or 1)
+    return None if adapter_ids is None else check_adapter_ids(adapter_ids, num_adapters or 1)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def add_to_projection(
-    y: Array, x: Array, adapters: Adapters, projection: Projection, precision: lax.PrecisionLike
+    y: Array, x: Array, adapters: Adapters, projection: Projection, precision: lax.PrecisionLike, is_head: bool = False
 ) -> Array:
-    """`y + lora(x)`, where `y` is the base layer's output."""
+    """`y + lora(x)`, where `y` is the base layer's output. A head's is written so that `defer` can cut it up."""
 
-    def update(x: Array, adapters: Adapters) -> Array:
-        a, b, scale = adapters.stacked()
-        inputs, outputs = a.shape[1:-1], b.shape[2:]
-        x = jnp.einsum(projection.equations[0], x.astype(y.dtype))
+    def added(y: Array, x: Array, adapters: Adapters) -> Array:
+        is_mixed = is_head and adapters.ids is not None and adapters.ids.size > 1
+        adapters = _only_chosen(adapters) if is_mixed and _is_sparse(adapters) else adapters
+        x, ids = jnp.einsum(projection.equations[0], x.astype(y.dtype)), adapters.ids
+        a, b, scale = (adapters.a, adapters.b, scale_of(adapters.settings)) if ids is None else adapters.stacked()
+        inputs, outputs = a.shape[scale.ndim : -1], b.shape[scale.ndim + 1 :]
         tokens = x.shape[: x.ndim - len(inputs)]
-        stack = Stack(a.reshape(len(a), -1, a.shape[-1]), b.reshape(*b.shape[:2], -1), scale)
-        flat = low_rank_update(x.reshape(*tokens, math.prod(inputs)), stack, adapters.ids, precision)
-        return jnp.einsum(projection.equations[1], flat.reshape(*tokens, *outputs))
+        x = x.reshape(*tokens, math.prod(inputs))
+        stack = Stack(a.reshape(*scale.shape, -1, a.shape[-1]), b.reshape(*scale.shape, a.shape[-1], -1), scale)
 
-    return y + sharded_like(y, update)(x, adapters)
+        def like_y(flat: Array) -> Array:
+            return jnp.einsum(projection.equations[1], flat.reshape(*tokens, *outputs))
+
+        if ids is None:
+            return y + like_y(product(x, stack, precision))
+        if not is_mixed:
+            return y + like_y(low_rank_update(x, stack, ids, precision))
+        flat, is_bad = side_by_side(x, stack, ids, precision)
+        return jnp.where(like_y(jnp.broadcast_to(is_bad, flat.shape)), jnp.nan, y + like_y(flat))
+
+    return sharded_like(y, added)(y, x, adapters)
 
 
-def add_to_embedding(y: Array, tokens: Array, adapters: Adapters, vocabulary: Vocabulary, dropout: Dropout) -> Array:
-    """`y + a[tokens] @ b`, where `y` holds the base table's rows. The input is one-hot: a token drops out whole."""
-    kept = dropout(jnp.ones_like(tokens, y.dtype)) if dropout else None
-    return _add_to_embedding(vocabulary, y, tokens, adapters, kept)
+def add_to_embedding(
+    y: Array, tokens: Array, adapters: Adapters, vocabulary: Vocabulary, row_scale: Array | None = None
+) -> Array:
+    """`y + row_scale * a[tokens] @ b`, where `y` holds the base table's rows, already scaled."""
+    return _add_to_embedding(vocabulary, y, tokens, adapters, row_scale)
 
 
 def head_logits(
@@ -92,24 +104,25 @@ def head_logits(
 
 
 @jit_outside_shard_map
-def _add_to_embedding(vocabulary: Vocabulary, y: Array, tokens: Array, adapters: Adapters, kept: Array | None) -> Array:
-    check_per_token("adapter_ids", adapters.ids, tokens.shape)
-    (a, b, scale), ids = adapters.stacked(), adapters.ids
+def _add_to_embedding(
+    vocabulary: Vocabulary, y: Array, tokens: Array, adapters: Adapters, row_scale: Array | None
+) -> Array:
+    (a, b, scale), ids = adapters.stacked(), jnp.int32(0) if adapters.ids is None else adapters.ids
+    check_per_token("adapter_ids", ids, tokens.shape)
     # Adapter and token are separate indices, so no token id can reach the next adapter's rows.
     rows = vocabulary.lookup(a, tokens, lax.expand_dims(ids, range(ids.ndim, tokens.ndim))).astype(y.dtype)
-    return y + sharded_like(y, low_rank_update)(
-        rows if kept is None else rows * kept[..., None], Stack(None, b, scale), ids
-    )
+    update = sharded_like(y, low_rank_update)(rows, Stack(None, b, scale), ids)
+    return y + (update if row_scale is None else row_scale * update)
 
 
 def _is_sparse(adapters: Adapters) -> bool:
-    return adapters.settings.ndim == 2 and 0 < adapters.ids.size < len(adapters.b)
+    return adapters.ids is not None and adapters.settings.ndim == 2 and 0 < adapters.ids.size < len(adapters.b)
 
 
 @jax.jit
 def _only_chosen(adapters: Adapters) -> Adapters:
     """A head's tile pays for every adapter of its stack, so with fewer ids than adapters, stack one for each id."""
-    a, b, settings, ids = adapters
+    (a, b, settings, _), ids = adapters, jnp.asarray(adapters.ids)
 
     def chosen(x: Array, fill: int) -> Array:
         return automatic(lambda x, i: take(x, i.ravel(), fill), mesh_of(adapters), jax.typeof(x).sharding.spec, x, ids)

@@ -1,28 +1,52 @@
 """NNX layers that add one adapter, or a stack of them, to a base layer."""
 
-import inspect
-import types
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jlogp._logits.layout import VocabLayout, token_count
 from jlogp._logits.lazy import LazyLogits
-from jlogp.lora import bases, functional
+from jlogp.lora import bases, functional, tables
 from jlogp.lora.factors import WeightAxes, check_dropout, init_factors, make_settings
-from jlogp.lora.plain import check_plain
-from jlogp.lora.projection import Projection
+from jlogp.lora.projection import TIED_HEAD, Projection
 from jlogp.lora.sharding import parameter_like
+from jlogp.lora.update import check_adapter_ids
 from jlogp.lora.vocabulary import Vocabulary
+from jlogp.lora.weights import Wrapper, weight_of
+
+SETTINGS = "lora_settings"
 
 
 class LoRAState(nnx.Variable):
-    """What an adapter holds besides parameters. These are run-time values, so a change recompiles nothing."""
+    """A stack's settings, or the ids of a view. These are run-time values, so a change recompiles nothing."""
+
+
+class LoadedDropout(nnx.Dropout):
+    """Dropout that is off, and holds no random state until it is first switched on.
+
+    Trainers expect an adapted model to have no new variables but its `LoRAParam`s, and most files name a rate.
+    """
+
+    def __init__(self, rate: float, seed: int):
+        super().__init__(rate, deterministic=True)
+        self.seed: int | None = seed
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "deterministic" and value is False and self.rngs is None:
+            if self.seed is None:  # Each new view would start from the seed, and repeat the same masks.
+                raise ValueError("A view cannot be the first to use a loaded adapter's dropout: call model.train().")
+            self.rngs = nnx.RngStream(jax.random.key(self.seed), tag="dropout")
+        super().__setattr__(name, value)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        self.seed = None
+        super().set_view(deterministic)
 
 
 class Options(TypedDict, total=False):
@@ -36,8 +60,11 @@ class Options(TypedDict, total=False):
     rngs: nnx.Rngs | None
 
 
-class LoRALayer(nnx.Module):
+class LoRALayer(Wrapper):
     """A base layer and its adapters. Other attributes, such as `in_features`, are read from the base.
+
+    With one adapter and no dropout, the two factors are the layer's only new variables. Its rank and alpha are then
+    metadata of `lora_b`, so they go wherever that variable goes: into views, and through `nnx.split`.
 
     Args:
         rank: An integer for one adapter, or a sequence for a stack.
@@ -47,6 +74,8 @@ class LoRALayer(nnx.Module):
         dropout: The rate on the adapter's input. `model.eval()` turns it off.
         rngs: For the first values and for dropout; `nnx.Rngs(0)` if None.
     """
+
+    is_head = False
 
     def __init__(
         self,
@@ -64,39 +93,43 @@ class LoRALayer(nnx.Module):
         settings = make_settings(rank, alpha, use_rslora, num_adapters)
         self.base = base
         self.num_adapters = len(settings) if settings.ndim == 2 else None
-        shape, lookup = bases.weight_of(base).shape, isinstance(self, LoRAEmbed)
+        shape, lookup = weight_of(base).shape, isinstance(self, LoRAEmbed)
         factors = init_factors(rngs.params(), shape, self.axes, settings, param_dtype, lookup=lookup)
         self.lora_a, self.lora_b = self.as_parameters(*factors)
-        self.settings = self._state(jnp.asarray(settings))
-        self.adapter_ids = nnx.data(None if self.num_adapters else self._state(jnp.int32(0)))
-        self.dropout = self._dropout(dropout, rngs) if check_dropout(dropout) else nnx.data(None)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "base" not in vars(self):
-            raise AttributeError(name)
-        if name in bases.WEIGHT_NAMES:
-            raise AttributeError(
-                f"{type(self).__name__} has no .{name}: using it would skip the adapter. Call the layer (a head as a "
-                f"LoRAHead), or read .base.{name} for the weight without its adapter."
-            )
-        value = getattr(self.base, name)
-        # A method of the base runs on this layer, so that where it calls `self` it meets the adapter.
-        is_method = inspect.ismethod(value) and value.__self__ is self.base
-        return types.MethodType(value.__func__, self) if is_method else value
+        self.settings = self._state(jnp.asarray(settings)) if self.num_adapters else nnx.data(None)
+        if not self.num_adapters:
+            self.set_settings(settings)
+        self.adapter_ids: LoRAState | None = nnx.data(None)
+        has_dropout = check_dropout(dropout) and not lookup
+        self.dropout: nnx.Dropout | None = self._dropout(dropout, rngs) if has_dropout else nnx.data(None)
 
     @property
     def axes(self) -> WeightAxes:
         """Read from the weight as it is now: `nnx.vmap` adds a scanned axis, and inside the scan it is gone."""
-        return bases.axes_of(self.base, is_head=isinstance(self, LoRAHead))
+        return bases.axes_of(self.base, is_head=self.is_head)
+
+    def get_settings(self) -> Any:
+        """`(rank, alpha, use_rslora)` as an array `[3]`, or `[n, 3]` for a stack, after any scanned axes."""
+        if self.settings is not None:
+            return self.settings.get_value()
+        return np.broadcast_to(np.array(self.lora_b.get_metadata(SETTINGS), np.float32), (*self._scanned_shape(), 3))
+
+    def set_settings(self, settings: np.ndarray) -> None:
+        if self.settings is not None:
+            self.settings.set_value(jnp.asarray(settings))
+        else:
+            self.lora_b.set_metadata(SETTINGS, tuple(settings.reshape(-1, 3)[0].tolist()))
 
     def set_view(self, adapter_ids: ArrayLike | None = None) -> None:
         """Chooses the adapters of calls that name none. `with_adapters` and `nnx.view` call this on a copy."""
         if adapter_ids is not None:
-            self.adapter_ids = self._state(functional.checked_ids(adapter_ids, self.num_adapters))
+            self.adapter_ids = self._state(check_adapter_ids(adapter_ids, self.num_adapters or 1))
+        if self.dropout:
+            self.dropout.set_view()
 
     def as_parameters(self, a: ArrayLike, b: ArrayLike) -> tuple[nnx.Variable, nnx.Variable]:
         """Both factors as `nnx.LoRAParam`s, each axis sharded as the same axis of the base's weight."""
-        weight, stack = bases.weight_of(self.base), (None,) * bool(self.num_adapters)
+        weight, stack = weight_of(self.base), (None,) * bool(self.num_adapters)
         return (
             parameter_like(weight, a, lambda spec: self.axes.of_factors(spec, stack, None)[0], nnx.LoRAParam),
             parameter_like(weight, b, lambda spec: self.axes.of_factors(spec, stack, None)[1], nnx.LoRAParam),
@@ -104,7 +137,7 @@ class LoRALayer(nnx.Module):
 
     def adapter(self, slot: int | None, path: str) -> tuple[Array, Array, Array]:
         """`a`, `b` and the settings of one adapter. `path` names this layer in errors."""
-        arrays, count = (self.lora_a[...], self.lora_b[...], self.settings[...]), self.num_adapters or 1
+        arrays, count = (self.lora_a[...], self.lora_b[...], self.get_settings()), self.num_adapters or 1
         if self.num_adapters is None and slot in (None, 0):
             return arrays
         if slot is None or not 0 <= slot < count:
@@ -112,7 +145,7 @@ class LoRALayer(nnx.Module):
         return jax.tree.map(lambda array: array[(slice(None),) * self.axes.scanned + (slot,)], arrays)
 
     def _adapters(self, adapter_ids: ArrayLike | None) -> functional.Adapters:
-        settings = self.settings.get_value()
+        settings = self.get_settings()
         if settings.ndim != 1 + bool(self.num_adapters):
             raise ValueError(
                 "This layer's variables still have a scanned axis. Scan over all of them, not only the parameters."
@@ -124,7 +157,7 @@ class LoRALayer(nnx.Module):
         return functional.Adapters(self.lora_a[...], self.lora_b[...], settings, ids)
 
     def _scanned_shape(self) -> tuple[int, ...]:
-        return bases.weight_of(self.base).shape[: self.axes.scanned]
+        return weight_of(self.base).shape[: self.axes.scanned]
 
     def _state(self, value: Array) -> LoRAState:
         return LoRAState(jnp.broadcast_to(value, self._scanned_shape() + value.shape))
@@ -139,22 +172,33 @@ class LoRALayer(nnx.Module):
 class LoRADense(LoRALayer):
     """`base(x) + scale * dropout(x) @ a @ b`, over an `nnx.Linear`, `LinearGeneral` or `Einsum`.
 
-    `lora_a` is `[*in, r]` and `lora_b` is `[r, *out]`, after a stack's axis. See `LoRALayer` for the options.
+    `lora_a` is `[*in, r]` and `lora_b` is `[r, *out]`, after a stack's axis. The base is called, so it may be
+    quantised or have a `__call__` of its own. See `LoRALayer` for the options.
+
+    Args:
+        is_head: The output is logits, which `jlogp.defer` can then fuse. The base may also be a tied table.
     """
 
-    def __init__(self, base: nnx.Module, rank: int | Sequence[int], **options: Unpack[Options]):
-        bases.projection_of(base)
+    def __init__(
+        self, base: nnx.Module, rank: int | Sequence[int], *, is_head: bool = False, **options: Unpack[Options]
+    ):
+        self.is_head, base = is_head, tables.head_of(base) if is_head else base
+        if isinstance(base, Wrapper) or not (is_head and tables.is_table(base)):
+            bases.projection_of(base)
         if isinstance(base, bases.MergedHead):
             raise TypeError("This head returns LazyLogits: wrap it in LoRAHead.")
         super().__init__(base, rank, **options)
 
     def __call__(self, inputs: Array, *args: Any, adapter_ids: ArrayLike | None = None, **kwargs: Any) -> Array:
         """`adapter_ids` is one id, one for each sequence or one for each token. Other arguments go to the base."""
-        y = self.base(inputs, *args, **kwargs)
+        is_tied = tables.is_table(self.base)
+        y = tables.attend(self.base, inputs, *args, **kwargs) if is_tied else self.base(inputs, *args, **kwargs)
         x = self.dropout(inputs) if self.dropout else inputs
-        projection = self._projection(inputs, *args, **kwargs)
+        projection = TIED_HEAD if is_tied else self._projection(inputs, *args, **kwargs)
         precision = getattr(self.base, "precision", None)
-        return functional.add_to_projection(y, x, self._adapters(adapter_ids), projection, precision)
+        return functional.add_to_projection(y, x, self._adapters(adapter_ids), projection, precision, self.is_head)
+
+    attend = __call__  # For a model that was written for a tied table.
 
     def _projection(self, inputs: Array, /, *args: Any, einsum_str: str | None = None, **_: Any) -> Projection:
         own = bases.projection_of(self.base, inputs.ndim)
@@ -165,10 +209,11 @@ class LoRADense(LoRALayer):
         return given
 
 
-class LoRAEmbed(LoRALayer):
+class LoRAEmbed(LoRALayer, tables.TableWrapper):
     """`base(tokens) + scale * a[tokens] @ b`, with `lora_a [V, r]` and `lora_b [r, D]`.
 
-    See `LoRALayer` for `options`.
+    The base is an `nnx.Embed`, or an embedder with `encode` and `input_embedding`. If its own call scales the rows,
+    the update is scaled too. As in PEFT there is no dropout, whatever the rate. See `LoRALayer` for `options`.
 
     Args:
         vocab_size: The number of tokens in a padded table, or the `VocabLayout` of its rows.
@@ -177,28 +222,23 @@ class LoRAEmbed(LoRALayer):
 
     def __init__(
         self,
-        base: nnx.Embed,
+        base: nnx.Module,
         rank: int | Sequence[int],
         *,
         vocab_size: int | VocabLayout | None = None,
         vocab_axis: str | tuple[str, ...] | None = None,
         **options: Unpack[Options],
     ):
-        if not isinstance(base, nnx.Embed):
-            raise TypeError(f"LoRAEmbed wraps an nnx.Embed, not {type(base).__name__}.")
-        check_plain("LoRAEmbed", base, "__call__", bases.KNOWN)
-        inherited = bases.vocabulary_of(base)
+        inherited = tables.vocabulary_of(base)
         self.vocabulary = Vocabulary(inherited.size if vocab_size is None else vocab_size, vocab_axis or inherited.axis)
-        token_count(self.vocabulary.size, base.embedding.shape[-2])
+        tables.check_adaptable(base, self.vocabulary)
+        token_count(self.vocabulary.size, weight_of(base).shape[-2])
         super().__init__(base, rank, **options)
 
-    def __call__(self, inputs: Array, out_sharding: Any = None, *, adapter_ids: ArrayLike | None = None) -> Array:
-        y = bases.embed(self.base, self.vocabulary, inputs, out_sharding)
-        return functional.add_to_embedding(y, inputs, self._adapters(adapter_ids), self.vocabulary, self.dropout)
-
-    def attend(self, *args: Any, **kwargs: Any) -> Array:
-        """The base's: as in PEFT, an embedding's adapter leaves a tied head alone."""
-        return self.base.attend(*args, **kwargs)
+    def __call__(self, inputs: Array, *args: Any, adapter_ids: ArrayLike | None = None, **kwargs: Any) -> Array:
+        """Other arguments, such as `out_sharding`, go to the base."""
+        y, row_scale = tables.look_up(self.base, self.vocabulary, inputs, *args, **kwargs)
+        return functional.add_to_embedding(y, inputs, self._adapters(adapter_ids), self.vocabulary, row_scale)
 
 
 class LoRAHead(LoRALayer):
@@ -208,20 +248,21 @@ class LoRAHead(LoRALayer):
     table, without its adapter. See `LoRALayer` for the options.
     """
 
+    is_head = True
+
     def __init__(
         self,
-        base: bases.Head | LoRAEmbed,
+        base: nnx.Module,
         rank: int | Sequence[int],
         *,
         softcap: float | None = None,
         vocab_size: int | VocabLayout | None = None,
         **options: Unpack[Options],
     ):
-        self.vocabulary = Vocabulary(bases.vocabulary_of(base).size if vocab_size is None else vocab_size)
-        base = bases.as_head(base.base if isinstance(base, LoRAEmbed) else base)
-        if not isinstance(base, bases.Head):
-            raise TypeError(f"LoRAHead wraps an nnx.Linear or nnx.Embed, not {type(base).__name__}.")
-        check_plain("LoRAHead", base, "attend" if isinstance(base, nnx.Embed) else "__call__", bases.KNOWN)
+        self.vocabulary = Vocabulary(tables.vocabulary_of(base).size if vocab_size is None else vocab_size)
+        base = tables.head_of(base)
+        if reason := bases.why_not_lazy(base):
+            raise TypeError(f"LoRAHead {reason}. LoRADense(base, rank, is_head=True) calls its base instead.")
         self.softcap = base.softcap if softcap is None and isinstance(base, bases.MergedHead) else softcap
         super().__init__(base, rank, **options)
 

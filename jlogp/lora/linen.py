@@ -17,7 +17,7 @@ from jlogp._logits.layout import VocabLayout
 from jlogp._logits.lazy import LazyLogits
 from jlogp.lora import functional
 from jlogp.lora.factors import KERNEL, TIED_TABLE, WeightAxes, check_dropout, init_factors, make_settings
-from jlogp.lora.plain import check_plain
+from jlogp.lora.plain import own_step
 from jlogp.lora.projection import Projection
 from jlogp.lora.vocabulary import Vocabulary
 
@@ -59,7 +59,9 @@ class _LoRALayer(nn.Module):
         if not isinstance(base, kinds):
             wanted = " or ".join(f"nn.{kind.__name__}" for kind in kinds)
             raise TypeError(f"{type(self).__name__} wraps an {wanted}, not {type(base).__name__}.")
-        check_plain(type(self).__name__, base, method, kinds)
+        if own := own_step(base, method, kinds):
+            user = type(self).__name__
+            raise TypeError(f"{user} reads its base's weight, and would skip {type(base).__name__}'s own {own}.")
 
 
 class LoRADense(_LoRALayer):
@@ -82,7 +84,7 @@ class LoRADense(_LoRALayer):
 
 
 class LoRAEmbed(_LoRALayer):
-    """An adapter or a stack over an `nn.Embed`."""
+    """An adapter or a stack over an `nn.Embed`. As in PEFT, it has no dropout, whatever the rate."""
 
     vocab_size: int | VocabLayout | None = None
     vocab_axis: str | tuple[str, ...] | None = None
@@ -94,7 +96,7 @@ class LoRAEmbed(_LoRALayer):
         rows = vocabulary.lookup(self.base.embedding, inputs)
         (y,) = self.base.promote_dtype(rows, dtype=self.base.dtype, inexact=False)
         adapters = self._adapters(self.base, "embedding", KERNEL, adapter_ids)
-        return functional.add_to_embedding(y, inputs, adapters, vocabulary, self._dropout(deterministic))
+        return functional.add_to_embedding(y, inputs, adapters, vocabulary)
 
     def attend(self, query: Array) -> Array:
         """The base's: an embedding's adapter leaves a tied head alone."""

@@ -1,7 +1,6 @@
 """Fold adapters into the weights that they adapt."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +8,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jlogp.lora import bases
+from jlogp.lora import bases, tables
 from jlogp.lora.factors import WeightAxes, scale_of
 from jlogp.lora.layers import LoRAEmbed, LoRAHead, LoRALayer
-from jlogp.lora.paths import adapted, replace, sites_of
+from jlogp.lora.paths import adapted, has_head, replace, sites_of
 from jlogp.lora.plain import inherits, only_multiplies
+from jlogp.lora.projection import TIED_HEAD
 from jlogp.lora.sharding import parameter_like, sharded_like
-from jlogp.lora.targets import has_head
+from jlogp.lora.weights import is_quantised, weight_of, with_weight
 
 
 def merge_lora(model: nnx.Module, *, slot: int | None = None) -> None:
@@ -40,40 +40,37 @@ def merge_lora(model: nnx.Module, *, slot: int | None = None) -> None:
 
 
 def _merged(layer: LoRALayer, adapter: tuple[Array, Array, Array], with_head: bool) -> nnx.Module:
-    base, old = layer.base, bases.weight_of(layer.base)
+    base, old = layer.base, weight_of(layer.base)
     weight = parameter_like(old, _add_update(old[...], *adapter, layer.axes))
     if isinstance(layer, LoRAEmbed):
-        return bases.with_table(base, weight, layer.vocabulary, with_head)
-    if isinstance(layer, LoRAHead):
-        linear = _as_linear(base, weight) if isinstance(base, nnx.Embed) else bases.copy_of(base, kernel=weight)
-        kind = bases.MergedLinear if layer.softcap is None and layer.vocabulary.size is None else bases.MergedHead
-        return bases.copy_of(linear, kind, softcap=layer.softcap, vocabulary=layer.vocabulary)
-    return bases.copy_of(base, **{str(bases.weight_name(base)): weight})
+        return tables.with_table(base, weight, layer.vocabulary, with_head)
+    if not isinstance(layer, LoRAHead):
+        return with_weight(base, weight)
+    kernel = parameter_like(weight, weight[...].T, lambda spec: spec[::-1]) if tables.is_table(base) else weight
+    kind = bases.MergedLinear if layer.softcap is None and layer.vocabulary.size is None else bases.MergedHead
+    return kind(base, kernel, layer.softcap, layer.vocabulary)
 
 
 def _check_mergeable(path: str, layer: LoRALayer) -> None:
-    base, dtype = layer.base, bases.weight_of(layer.base).dtype
-    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+    base = layer.base
+    if is_quantised(base):
+        dtype = weight_of(base).dtype
         raise TypeError(f"{path} cannot be merged: its weight is quantised to {dtype}, which would lose the update.")
     if isinstance(layer, LoRAEmbed | LoRAHead):  # These were checked when they were made.
         return
-    if not (inherits(base, "__call__", bases.KNOWN) if isinstance(base, bases.KNOWN) else _is_plain_einsum(layer)):
+    is_known = isinstance(base, bases.KNOWN) and not tables.is_table(base)
+    if not (inherits(base, "__call__", bases.KNOWN) if is_known else _is_plain(layer)):
         raise TypeError(f"{path} cannot be merged: {type(base).__name__}'s own __call__ would act on the update too.")
 
 
-def _is_plain_einsum(layer: LoRALayer) -> bool:
-    """Traces one of the scanned modules on one token."""
-    projection, weight, scanned = bases.projection_of(layer.base), bases.weight_of(layer.base), layer.axes.scanned
+def _is_plain(layer: LoRALayer) -> bool:
+    """Traces an einsum or a tied head on one token. Of scanned modules, it traces one."""
+    weight, scanned, is_tied = weight_of(layer.base), layer.axes.scanned, tables.is_table(layer.base)
+    projection = TIED_HEAD if is_tied else bases.projection_of(layer.base)
     sizes = dict(zip(projection.kernel, weight.shape[scanned:], strict=True))
     x = jax.ShapeDtypeStruct([sizes.get(axis, 1) for axis in projection.input.replace("...", "")], weight.dtype)
     module = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[scanned:], array.dtype), layer.base)
-    return only_multiplies(lambda module, x: module(x), module, x)
-
-
-def _as_linear(base: nnx.Embed, table: nnx.Variable) -> nnx.Linear:
-    options: dict[str, Any] = {"use_bias": False, "dtype": base.dtype, "param_dtype": base.param_dtype}
-    linear = nnx.Linear(base.features, base.num_embeddings, kernel_init=lambda *_: 0, rngs=nnx.Rngs(0), **options)
-    return bases.copy_of(linear, kernel=parameter_like(table, table[...].T, lambda spec: spec[::-1]))
+    return only_multiplies(tables.attend if is_tied else lambda module, x: module(x), module, x)
 
 
 @functools.partial(jax.jit, static_argnames="axes")

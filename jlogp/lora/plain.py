@@ -23,11 +23,11 @@ def only_multiplies(fn: Callable, *args: Any) -> bool:
     return set(_steps(jax.make_jaxpr(fn)(*args))) <= PLAIN_STEPS
 
 
-def check_plain(user: str, base: Any, method: str, kinds: Sequence[type]) -> None:
-    """Refuses a base whose `method` may do more than that of `kinds`, since `user` never calls it."""
-    if not (is_inherited := inherits(base, method, kinds)) or not _has_plain_dot(base):
-        own = "dot_general" if is_inherited else method
-        raise TypeError(f"{user} reads its base's weight, and would skip {type(base).__name__}'s own {own}.")
+def own_step(base: Any, method: str, kinds: Sequence[type]) -> str | None:
+    """The name of `base`'s `method` or of its `dot_general`, if that may do more than it does in `kinds`."""
+    if not inherits(base, method, kinds):
+        return method
+    return None if _has_plain_dot(base) else "dot_general"
 
 
 def _has_plain_dot(base: Any) -> bool:

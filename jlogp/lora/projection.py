@@ -45,3 +45,6 @@ class Projection:
         _, inputs, outputs = ("".join(part) for part in self.axes.split(self.kernel))
         tokens = "".join(axis for axis in self.input if axis not in inputs)
         return f"{self.input}->{tokens}{inputs}", f"{tokens}{outputs}->{self.output}"
+
+
+TIED_HEAD = Projection("...a", "ba", "...b")

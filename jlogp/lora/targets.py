@@ -2,19 +2,20 @@
 
 import fnmatch
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack
 
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jlogp.lora import bases
+from jlogp.lora import bases, qwix_lora, tables
 from jlogp.lora.layers import LoRADense, LoRAEmbed, LoRAHead, LoRALayer, Options
-from jlogp.lora.paths import Site, near_names, replace, sites_of
+from jlogp.lora.paths import Site, adaptable, find_heads, near_names, replace, sites_of
+from jlogp.lora.weights import variables_in
 
 Model = TypeVar("Model", bound=nnx.Module)
 
-HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|logits_dense|output_head|to_logits|unembed\w*)|head")
 CLASSIFIER = re.compile(r"(score|classifier|v_head|value_head)(\..*)?")
 PROJECTOR = re.compile(
     r"(.*\.)?(\w*projector\w*|merger\w*|deepstack_merger_list|connector|aligner|resampler|mlp1|embed_(vision|audio)"
@@ -27,14 +28,21 @@ def find_lora_targets(model: nnx.Module, *, include_vision: bool = True) -> list
     """The dotted paths of the dense layers that can take an adapter and have none.
 
     Embeddings, output heads and multimodal projectors are left out, and the vision tower if `include_vision` is False.
+    A warning names any other weight matrices that cannot take an adapter, such as those of experts.
     """
     sites = sites_of(model)
     heads, skipped = find_heads(sites), [CLASSIFIER, PROJECTOR] + [VISION] * (not include_vision)
-    return [
-        path
-        for path, site in sites.items()
-        if bases.is_dense(site.module) and path not in heads and not any(name.fullmatch(path) for name in skipped)
-    ]
+    wanted = {p: site for p, site in sites.items() if p not in heads and not any(x.fullmatch(p) for x in skipped)}
+    layers = adaptable(sites)
+    others = {"": model} | {f"{path}.": site.base for path, site in wanted.items() if path not in layers}
+    if passed := [prefix + name for prefix, module in others.items() for name in _matrices(module)]:
+        more = f" and {len(passed) - 6} more" * (len(passed) > 6)
+        warnings.warn(
+            f"LoRA cannot adapt {', '.join(passed[:6])}{more}, so the default targets leave these weights as they are. "
+            "Give apply_lora the targets to do without this warning.",
+            stacklevel=2,
+        )
+    return [path for path, site in wanted.items() if bases.is_dense(site.module) and not _has_adapter(site)]
 
 
 def apply_lora(
@@ -50,8 +58,8 @@ def apply_lora(
     Args:
         targets: Full paths, or ends of paths such as `"q_proj"`, with `*` as a wildcard. None takes those of
             `find_lora_targets`.
-        lazy_head: A targeted head becomes a `LoRAHead`, which returns `LazyLogits`. If False, a `Linear` head becomes
-            a `LoRADense`, for a model that goes on to compute with the logits.
+        lazy_head: A targeted head that is a plain `nnx.Linear` or `nnx.Embed` becomes a `LoRAHead`, which returns
+            `LazyLogits`. If False, such a `Linear` still returns an array, as any other head always does.
         options: `alpha`, `use_rslora`, `num_adapters`, `dropout`, `param_dtype` and `rngs`, as for the layers.
     """
     sites = sites_of(model)
@@ -63,11 +71,10 @@ def apply_lora(
         options["rngs"] = nnx.Rngs(0)
     heads, layers, changes = find_heads(sites), {}, {}
     for path in sorted(matched):  # sorted, so that the first values do not depend on the order of the targets
-        base = sites[path].module
-        kind = layer_kind(base, path in heads, lazy_head)
-        if (id(base), kind) not in layers:  # a layer that two paths share has one adapter
-            layers[id(base), kind] = wrap(path, kind, base, rank, **options)
-        changes[path] = layers[id(base), kind]
+        key = id(sites[path].module), path in heads
+        if key not in layers:  # a layer that two paths share has one adapter
+            layers[key] = wrap(path, sites[path].module, path in heads, lazy_head, rank, **options)
+        changes[path] = layers[key]
     replace(changes, sites)
 
 
@@ -88,61 +95,40 @@ def with_adapters(model: Model, adapter_ids: ArrayLike) -> Model:
     return view
 
 
-def find_heads(sites: Mapping[str, Site]) -> set[str]:
-    """The layers that give logits: known by name, or else as a late layer that is the transpose of an embedding."""
-    layers = _adaptable(sites)
-    named = {
-        path
-        for path, layer in layers.items()
-        if HEAD.fullmatch(path) or isinstance(sites[path].module, LoRAHead) or isinstance(layer, bases.MergedHead)
-    }
-    tables = {path: layer.embedding.shape for path, layer in layers.items() if isinstance(layer, nnx.Embed)}
-    if named or not tables:
-        return named
-    table = max(tables, key=lambda path: tables[path][-2])
-    shaped = [
-        path
-        for path, layer in layers.items()
-        if isinstance(layer, nnx.Linear)
-        and layer.kernel.shape == tables[table][::-1]
-        and table.startswith(path[: path.rfind(".") + 1])  # beside the embedding or above it, not inside a block
-    ]
-    return set(shaped[-1:])
-
-
-def has_head(sites: Mapping[str, Site], table: nnx.Embed) -> bool:
-    """Whether a head gives this table's logits. If none does, the model may get them from `attend`."""
-    return any(bases.columns_of(sites[path].base) == bases.columns_of(table) for path in find_heads(sites))
-
-
-def layer_kind(base: Any, is_head: bool, lazy_head: bool) -> type[LoRADense | LoRAEmbed | LoRAHead]:
-    if is_head and isinstance(base, bases.Head) and (lazy_head or isinstance(base, nnx.Embed | bases.MergedHead)):
-        return LoRAHead
-    return LoRAEmbed if isinstance(base, nnx.Embed) else LoRADense
-
-
-def wrap(path: str, kind: type[LoRALayer], base: Any, rank: int | Sequence[int], **options: Any) -> LoRALayer:
+def wrap(path: str, base: Any, is_head: bool, lazy_head: bool, rank: int | Sequence[int], **options: Any) -> LoRALayer:
+    """The kind of adapter that suits `base`. `path` names it in errors."""
     try:
-        return kind(base, rank, **options)
+        if not is_head:
+            return (LoRAEmbed if tables.is_table(base) else LoRADense)(base, rank, **options)
+        head = tables.head_of(base)
+        if (lazy_head or isinstance(head, nnx.Embed | bases.MergedHead)) and not bases.why_not_lazy(head):
+            return LoRAHead(base, rank, **options)
+        return LoRADense(base, rank, is_head=True, **options)
     except (TypeError, ValueError) as error:
-        can_be_called = kind is LoRAHead and isinstance(base, nnx.Linear) and isinstance(error, TypeError)
-        hint = " Pass lazy_head=False to have it called." * can_be_called
-        raise type(error)(f"{path} cannot take the adapter. {error}{hint}") from error
+        raise type(error)(f"{path} cannot take the adapter. {error}") from error
 
 
-def _adaptable(sites: Mapping[str, Site]) -> dict[str, Any]:
-    layers = {path: site.base for path, site in sites.items()}
-    return {path: layer for path, layer in layers.items() if isinstance(layer, nnx.Embed) or bases.is_dense(layer)}
+def _has_adapter(site: Site) -> bool:
+    is_lookup = tables.is_embedder(site.base) and not site.is_decoder  # qwix adapts only an embedder's `decode`.
+    return isinstance(site.module, LoRALayer) or (not is_lookup and qwix_lora.has_adapter(site.base))
+
+
+def _matrices(module: nnx.Module) -> list[str]:
+    """The module's own weights of two or more axes. Those of a norm, and biases, have that many only if scanned."""
+    if "Norm" in type(module).__name__:
+        return []
+    own = {name: x for name, x in vars(module).items() if name != "bias" and not isinstance(x, nnx.LoRAParam)}
+    return [name for name, x in own.items() if any(isinstance(v, nnx.Param) and v.ndim > 1 for v in variables_in(x))]
 
 
 def _match(target: str, sites: Mapping[str, Site]) -> list[str]:
-    layers = _adaptable(sites)
+    layers = adaptable(sites)
     if target in layers:
         paths = [target]
     else:
         paths = [path for path in layers if any(fnmatch.fnmatchcase(path, p) for p in (target, f"*.{target}"))]
     if not paths:
         raise ValueError(f"Target {target!r} matches no layer that can take an adapter. {near_names(target, layers)}")
-    if adapted := [path for path in paths if isinstance(sites[path].module, LoRALayer)]:
+    if adapted := [path for path in paths if _has_adapter(sites[path])]:
         raise ValueError(f"{adapted[0]} has an adapter already. Merge it first, or apply a stack of adapters.")
     return paths

@@ -48,17 +48,35 @@ def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.Precision
     tokens_per_id = math.prod(x.shape[ids.ndim : -1])
     # For the gradient's sake the common cases mask the weights: masking the result would copy its cotangent.
     if ids.ndim == 0:
-        return _product(x, _choose(stack, ids), precision)
+        return product(x, _choose(stack, ids), precision)
     if count > 1 and (tokens_per_id >= rank or 4 * ids.size <= count):  # a copy of the weights for each id is cheap
         blocks = x.reshape(ids.size, tokens_per_id, -1)
         return _products(blocks, _choose(stack, ids.ravel()), precision).reshape(shape)
     x, ids = x.reshape(-1, x.shape[-1]), jnp.repeat(ids.ravel(), tokens_per_id)
     if count == 1:  # Masking `x` too keeps a NaN in the weights out of the other tokens' gradients.
         on, adapter = (ids == 0)[:, None], jax.tree.map(lambda array: array[0], stack)
-        update = jnp.where(on, _product(jnp.where(on, x, 0), adapter, precision), 0)
+        update = jnp.where(on, product(jnp.where(on, x, 0), adapter, precision), 0)
     else:
         update = _regrouped(x, stack, ids, precision)
     return (update + jnp.where(ids < count, 0, jnp.nan).astype(x.dtype)[:, None]).reshape(shape)
+
+
+def side_by_side(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike) -> tuple[Array, Array]:
+    """The update as two products with the whole stack, and the tokens `[..., 1]` whose result must be NaN.
+
+    This is for a head. No token has a `b` of its own, so the columns can be computed a tile at a time. Every token
+    meets every adapter here, so one that is not finite is set to zero, and its tokens are reported.
+    """
+    check_per_token("adapter_ids", ids, x.shape[:-1])
+    ids, count = per_token(ids, x.shape[:-1])[..., None], len(stack.b)
+    is_finite = jnp.all(jnp.stack([jnp.isfinite(w).reshape(count, -1).all(1) for w in jax.tree.leaves(stack)]), axis=0)
+    a, b, scale = jax.tree.map(lambda w: jnp.where(lax.expand_dims(is_finite, range(1, w.ndim)), w, 0), stack)
+    is_chosen = ids == lax.broadcast_to_rank(jnp.arange(count), ids.ndim)  # [..., n]
+    low = jnp.einsum("...d,ndr->...nr", x, a.astype(x.dtype), precision=precision)
+    low = jnp.where(is_chosen[..., None], low * lax.broadcast_to_rank(scale[:, None], low.ndim), 0).astype(x.dtype)
+    up = b.reshape(-1, b.shape[-1]).astype(x.dtype)
+    update = jnp.matmul(low.reshape(*x.shape[:-1], len(up)), up, precision=precision)
+    return update, (ids >= count) | ~take(is_finite, ids, True)
 
 
 def take(arrays: T, index: Array, fill: int = 0) -> T:
@@ -72,7 +90,7 @@ def _choose(stack: Stack, ids: Array) -> Stack:
     return chosen._replace(scale=jnp.where(ids < len(stack.b), chosen.scale, jnp.nan))
 
 
-def _product(x: Array, adapter: Stack, precision: lax.PrecisionLike) -> Array:
+def product(x: Array, adapter: Stack, precision: lax.PrecisionLike) -> Array:
     """One adapter on `x [..., D]`. If their dtypes differ, the smaller operand is the one that is converted."""
     few_tokens = math.prod(x.shape[:-1]) < len(adapter.b)
     dtype = jnp.promote_types(x.dtype, adapter.b.dtype) if few_tokens else x.dtype
@@ -85,7 +103,7 @@ def _product(x: Array, adapter: Stack, precision: lax.PrecisionLike) -> Array:
 
 def _products(blocks: Array, stack: Stack, precision: lax.PrecisionLike) -> Array:
     """Adapter `i` on `blocks[i]`."""
-    return jax.vmap(functools.partial(_product, precision=precision))(blocks, stack)
+    return jax.vmap(functools.partial(product, precision=precision))(blocks, stack)
 
 
 def _regrouped(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike) -> Array:

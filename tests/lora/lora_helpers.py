@@ -26,7 +26,7 @@ def trained(model, seed=1):
     """Fills every factor with noise, as if by training: padding for lower ranks stays zero."""
     for number, (_, layer) in enumerate(nnx.iter_modules(model)):
         if "lora_a" in vars(layer):
-            ranks = np.asarray(layer.settings[...])[..., 0]
+            ranks = np.asarray(layer.get_settings())[..., 0]
             used = np.arange(layer.lora_a.shape[-1]) < ranks[..., None]
             for which, (factor, axis) in enumerate([(layer.lora_a, -1), (layer.lora_b, ranks.ndim)]):
                 noise = np.moveaxis(0.3 * normal([seed, number, which], *factor.shape), axis, ranks.ndim)

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 from flax import nnx
 
-from jlogp.lora import bases
+from jlogp.lora import bases, tables
 from jlogp.lora.layers import LoRALayer
-from jlogp.lora.paths import replace, sites_of
+from jlogp.lora.paths import has_head, replace, sites_of
 from jlogp.lora.peft.config import PeftConfig
 from jlogp.lora.peft.view import ORIGIN, Origin, PeftView, parameters_of
 from jlogp.lora.sharding import parameter_like
-from jlogp.lora.targets import has_head
+from jlogp.lora.weights import is_quantised, weight_name, with_weight
 
 Weights = dict[tuple[str, str], nnx.Variable]  # by module path and attribute
 HEAD_KEY = "lm_head.weight"
@@ -61,20 +61,34 @@ def set_base_weights(model: nnx.Module, weights: Weights) -> None:
     sites = sites_of(model)
     for (path, attribute), weight in weights.items():
         site = sites[path]
-        if not (isinstance(site.base, nnx.Embed) and weight.get_metadata(ORIGIN).copied):
+        if not (
+            tables.is_table(site.base) and attribute == weight_name(site.base) and weight.get_metadata(ORIGIN).copied
+        ):
             setattr(site.base, attribute, weight)
             continue
-        untied = bases.with_table(site.base, weight, bases.vocabulary_of(site.base), has_head(sites, site.base))
-        if isinstance(site.module, LoRALayer):
+        is_adapted = isinstance(site.module, LoRALayer)
+        if site.is_decoder:
+            untied = with_weight(site.base, weight)
+        else:
+            table = site.module.base if is_adapted else site.module
+            untied = tables.with_table(table, weight, tables.vocabulary_of(table), has_head(sites, table))
+        if is_adapted:
             site.module.base = untied
         else:
             replace({path: untied}, sites)
+        sites = sites_of(model)
 
 
 def _locate(view: PeftView, key: str) -> tuple[str, str]:
     name, _, parameter = key.rpartition(".")
     path = view.path_of(name.removesuffix(".base_layer"))
-    if parameter not in (parameters := parameters_of(view.sites[path].base)):
+    base = view.sites[path].base
+    if parameter == "weight" and weight_name(base) and is_quantised(base):
+        raise ValueError(
+            f"The file holds {key}, but that weight is quantised in this model. Load the adapter before quantising, or "
+            "have PEFT leave out a weight that was not trained, with save_embedding_layers=False."
+        )
+    if parameter not in (parameters := parameters_of(base)):
         raise ValueError(f"The file holds {key}, but {path} has only the parameters {list(parameters)}.")
     return path, parameters[parameter]
 
@@ -84,14 +98,14 @@ def _table_repeated_as_head(view: PeftView, tensors: Mapping[str, np.ndarray]) -
     if HEAD_KEY not in tensors or "lm_head" in view.paths:
         return None
     equal = (key for key, tensor in tensors.items() if key != HEAD_KEY and np.array_equal(tensor, tensors[HEAD_KEY]))
-    tables = {key: view.sites[_locate(view, key)[0]].base for key in equal}
-    return next((key for key, x in tables.items() if isinstance(x, nnx.Embed) and not has_head(view.sites, x)), None)
+    layers = {key: view.sites[_locate(view, key)[0]].base for key in equal}
+    return next((key for key, x in layers.items() if isinstance(x, nnx.Embed) and not has_head(view.sites, x)), None)
 
 
 def _is_transposed(view: PeftView, path: str, attribute: str, tensor: np.ndarray, config: PeftConfig) -> bool:
     """Whether a dense weight is stored `[in, out]`. PEFT sets `fan_in_fan_out` from the last layer that it wrapped."""
     base = view.sites[path].base
-    if not bases.is_dense(base) or attribute != bases.weight_name(base) or path in view.heads:
+    if not bases.is_dense(base) or attribute != weight_name(base) or path in view.heads:
         return False
     if tensor.shape != tensor.shape[::-1]:
         return tensor.shape == view.parameter_form(path, attribute, transposed=True).file_shape

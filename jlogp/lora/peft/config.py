@@ -12,11 +12,18 @@ import numpy as np
 
 from jlogp.lora.factors import make_settings
 
+KNOWN_VERSION = (0, 22, 0)  # The newest PEFT whose fields are all in `PeftConfig` or in these two sets.
 # These describe the file, steer training or a first value, or only qualify an option that is refused when it is on.
 INERT_FIELDS = frozenset({
-    "auto_mapping", "base_model_name_or_path", "bias", "corda_config", "eva_config", "inference_mode", "loftq_config",
-    "lora_ga_config", "megatron_config", "megatron_core", "merge_weights", "modules_to_tie", "peft_version",
-    "qalora_group_size", "revision", "runtime_config", "target_modules_to_tie", "task_type",
+    "astra_config", "auto_mapping", "base_model_name_or_path", "bias", "corda_config", "eva_config", "inference_mode",
+    "loftq_config", "lora_ga_config", "megatron_config", "megatron_core", "merge_weights", "modules_to_tie",
+    "peft_version", "qalora_group_size", "revision", "runtime_config", "target_modules_to_tie", "task_type",
+})  # fmt: skip
+# With any of these, PEFT computes something other than plain LoRA.
+VARIANT_FIELDS = frozenset({
+    "alora_invocation_tokens", "arrow_config", "enable_lora", "kasa_config", "layer_replication", "lora_bias",
+    "monteclora_config", "target_parameters", "trainable_token_indices", "use_bdlora", "use_dora", "use_qalora",
+    "velora_config",
 })  # fmt: skip
 # The other methods (PiSSA, OLoRA, CorDA, LoftQ, ...) rewrite the base weights, and the adapter is relative to those.
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -54,7 +61,7 @@ class PeftConfig:
 
     @classmethod
     def from_json(cls, fields: Any) -> "PeftConfig":
-        """Refuses every other field that is switched on, so a variant from a newer PEFT is never read as plain LoRA."""
+        """Passes over the fields that trainers add, as PEFT does. From a newer PEFT, one may be a variant of LoRA."""
         if not isinstance(fields, dict):
             raise ValueError(f"adapter_config.json must hold an object, not a {type(fields).__name__}.")
         given = {name: value for name, value in fields.items() if value is not None and name not in INERT_FIELDS}
@@ -66,8 +73,17 @@ class PeftConfig:
                 "plain LoRA with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
             )
         known = {field.name for field in dataclasses.fields(cls)}
-        if refused := [f"{name}={value!r}" for name, value in given.items() if name not in known and value]:
+        others = {name: f"{name}={value!r}" for name, value in given.items() if name not in known and value}
+        if refused := [text for name, text in others.items() if name in VARIANT_FIELDS]:
             raise ValueError(f"adapter_config.json sets {', '.join(refused)}, which jlogp does not support.")
+        if others and _version(fields.get("peft_version")) > KNOWN_VERSION:
+            raise ValueError(
+                f"adapter_config.json is from PEFT {fields['peft_version']}, which is newer than jlogp knows, and sets "
+                f"{', '.join(others.values())}. If that leaves the adapter plain LoRA, delete it from the file."
+            )
+        given["r"] = _whole(given.get("r", cls.r))
+        if isinstance(ranks := given.get("rank_pattern"), dict):
+            given["rank_pattern"] = {pattern: _whole(rank) for pattern, rank in ranks.items()}
         return cls(**{name: value for name, value in given.items() if name in known})
 
     @classmethod
@@ -108,7 +124,7 @@ class PeftConfig:
         saved = self.modules_to_save or ()
         # PEFT ties the copies only if it knows one of them by name, which leaves out GPT-2's `wte`.
         ties = self.ensure_weight_tying and any(module.split(".")[-1] in TIED_NAMES for module in saved)
-        return not ties and any(f"{module}." in f"{name}." for module in saved)
+        return not ties and any(f".{module}." in f".{name}." for module in saved)
 
     def _transforms(self, name: str) -> bool:
         if self.layers_to_transform in (None, []):
@@ -116,6 +132,16 @@ class PeftConfig:
         blocks = "|".join(np.atleast_1d(self.layers_pattern or "[^.]*"))
         index = re.search(rf"(?:^|\.)(?:{blocks})\.(?P<index>\d+)\.", name)
         return index is not None and int(index["index"]) in np.atleast_1d(self.layers_to_transform)
+
+
+def _version(text: Any) -> tuple[int, ...]:
+    """The leading numbers of a version such as `0.22.1.dev0@UNKNOWN`, or none."""
+    numbers = re.match(r"\d+(\.\d+){0,2}", str(text))
+    return tuple(map(int, numbers[0].split("."))) if numbers else ()
+
+
+def _whole(rank: Any) -> Any:
+    return int(rank) if isinstance(rank, float) and rank.is_integer() else rank
 
 
 def _json_types(annotation: Any) -> tuple[type, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -12,15 +13,19 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jlogp._logits.layout import VocabLayout
-from jlogp.lora.layers import LoRAEmbed, LoRALayer
+from jlogp.lora import qwix_lora, tables
+from jlogp.lora.factors import Adapter, check_dropout
+from jlogp.lora.layers import LoadedDropout, LoRAEmbed, LoRALayer
 from jlogp.lora.paths import adapted, replace
+from jlogp.lora.peft import fused
 from jlogp.lora.peft.base_weights import new_base_weights, set_base_weights
 from jlogp.lora.peft.config import PeftConfig
 from jlogp.lora.peft.files import read_adapter
-from jlogp.lora.peft.view import DENSE_KEYS, EMBED_KEYS, PeftView, Rename, factor_keys
-from jlogp.lora.targets import layer_kind, wrap
+from jlogp.lora.peft.names import Rename
+from jlogp.lora.peft.view import DENSE_KEYS, EMBED_KEYS, PeftView
+from jlogp.lora.targets import wrap
 
-Adapter = tuple[np.ndarray, np.ndarray, np.ndarray]  # a, b and settings, in the layer's shapes
+Pair = Mapping[str, np.ndarray]  # A layer's two factors, by the ends of their names in the file.
 
 
 def load_peft(
@@ -44,35 +49,39 @@ def load_peft(
         slot: Fill this adapter of a stack, and leave the others alone.
         num_adapters: The size of the stack, if the model has none yet.
         rename: Gives the file's name for a path of the model: a function, or a mapping of parts of paths, such as
-            `{"blocks": "model.layers", "query": "q_proj"}`.
+            `{"blocks": "model.layers", "query": "q_proj"}`. `TUNIX_NAMES` is the one for Tunix's models.
         vocab_size: The file's number of tokens, if the model's tables are padded, or their `VocabLayout`. The
             layout of a `LoRAEmbed` or `LoRAHead` is found without it.
         lazy_head, param_dtype, rngs: As for `apply_lora`, for the layers that are wrapped.
     """
     config, tensors = read_adapter(Path(directory).expanduser())
     view = PeftView(model, rename, vocab_size)
+    if from_qwix := [path for path, site in view.sites.items() if qwix_lora.has_adapter(site.base)]:
+        raise ValueError(f"{from_qwix[0]} has an adapter from qwix, which would stay on. Load into the base model.")
     layers = adapted(view.sites)
     options = {
         "num_adapters": _stack_size(layers, slot, num_adapters),
-        "dropout": config.lora_dropout,
+        "dropout": check_dropout(config.lora_dropout),
         "param_dtype": param_dtype,
         "rngs": nnx.Rngs(0) if rngs is None else rngs,
     }
     factors, others = _group(tensors, config)
-    wrapped, adapters, made = {}, {}, {}
-    for name, pair in factors.items():
-        path, settings = view.path_of(name), config.settings(name)
+    adapters, wrapped, made = _adapters(view, factors, config), {}, {}
+    for path, adapter in adapters.items():
         if path not in layers:
             site = view.sites[path]
-            if (place := (id(site.owner), site.attribute, site.leaf)) not in made:  # A shared block has one adapter.
-                made[place] = _wrap(view, path, pair, int(settings[0]), lazy_head, options)
+            place = id(site.owner), site.attribute, site.leaf, site.is_decoder
+            if place not in made:  # A shared block has one adapter.
+                is_head = _is_head(view, path, factors.get(view.names[path], {}))
+                made[place] = _wrap(path, site.module, is_head, lazy_head, len(adapter.b), **options)
             layers[path] = wrapped[path] = made[place]
-        adapters[path] = _adapter(view, path, layers[path], pair, settings)
     values = _new_values(layers, adapters, slot)
     base_weights = new_base_weights(view, others, config, shared=slot is not None)
 
-    for variable, value in values:
-        variable.set_value(value)
+    for layer, a, b, settings in values:
+        layer.lora_a.set_value(a)
+        layer.lora_b.set_value(b)
+        layer.set_settings(settings)
     replace(wrapped, view.sites)
     set_base_weights(model, base_weights)
 
@@ -112,27 +121,47 @@ def _group(tensors: Mapping[str, np.ndarray], config: PeftConfig) -> tuple[dict[
     return dict(sorted(factors.items())), others
 
 
-def _wrap(view: PeftView, path: str, pair: Mapping, rank: int, lazy_head: bool, options: dict[str, Any]) -> LoRALayer:
-    base = view.sites[path].module
-    is_head = DENSE_KEYS[0] in pair if isinstance(base, nnx.Embed) else path in view.heads
-    layer = wrap(path, layer_kind(base, is_head, lazy_head), base, rank, **options)
-    if layer.dropout:
-        layer.dropout.eval()
+def _adapters(view: PeftView, factors: Mapping[str, Pair], config: PeftConfig) -> dict[str, Adapter]:
+    """The file's adapter for each path of the model, in the layer's shapes."""
+    fused_paths = {part: path for path in view.paths.values() for part in view.parts(path) if part not in view.paths}
+    adapters, parts = {}, {}
+    for name, pair in factors.items():
+        path = fused_paths[name] if name in fused_paths else view.path_of(name)
+        is_lookup = tables.is_table(view.sites[path].base) and not _is_head(view, path, pair)
+        keys, settings = EMBED_KEYS if is_lookup else DENSE_KEYS, config.settings(name)
+        if set(pair) != set(keys):
+            kind = "LoRAEmbed" if is_lookup else "LoRADense"
+            raise ValueError(f"{name} is a {kind} and needs {keys}, but the file holds {tuple(pair)}.")
+        forms = view.factor_forms(path, is_lookup, int(settings[0]), is_part=name in fused_paths)
+        a, b = (form.from_file(f"{name}.{key}", pair[key]) for key, form in zip(keys, forms, strict=True))
+        if name in fused_paths:
+            parts[name] = Adapter(a, b, settings)
+        else:
+            adapters[path] = Adapter(a, b, settings)
+    for path in sorted({fused_paths[name] for name in parts}):
+        if path in adapters:
+            raise ValueError(f"The file adapts {view.names[path]} both whole and in its parts.")
+        adapters[path] = fused.join([parts.get(name) for name in view.parts(path)])
+    return adapters
+
+
+def _is_head(view: PeftView, path: str, pair: Pair) -> bool:
+    """A plain `nnx.Embed` may be a table or a tied head, whatever its name. The file's keys show which."""
+    site = view.sites[path]
+    is_either = isinstance(site.base, nnx.Embed) and not isinstance(site.module, LoRALayer)
+    return DENSE_KEYS[0] in pair if is_either else path in view.heads and not isinstance(site.module, LoRAEmbed)
+
+
+def _wrap(*arguments: Any, dropout: float, **options: Any) -> LoRALayer:
+    layer = wrap(*arguments, **options)
+    if dropout and not isinstance(layer, LoRAEmbed):
+        layer.dropout = LoadedDropout(dropout, int(jax.random.bits(options["rngs"]["dropout"]()) >> 1))
     return layer
-
-
-def _adapter(view: PeftView, path: str, layer: LoRALayer, pair: Mapping, settings: np.ndarray) -> Adapter:
-    name, keys = view.names[path], factor_keys(layer)
-    if set(pair) != set(keys):
-        raise ValueError(f"{name} is a {type(layer).__name__} and needs {keys}, but the file holds {tuple(pair)}.")
-    forms = view.factor_forms(path, layer, int(settings[0]))
-    a, b = (form.from_file(f"{name}.{key}", pair[key]) for key, form in zip(keys, forms, strict=True))
-    return a, b, settings
 
 
 def _new_values(
     layers: Mapping[str, LoRALayer], adapters: Mapping[str, Adapter], slot: int | None
-) -> list[tuple[nnx.Variable, Array]]:
+) -> list[tuple[LoRALayer, Array, Array, np.ndarray]]:
     by_layer: dict[int, Adapter] = {}
     for path, adapter in adapters.items():
         if not all(map(np.array_equal, by_layer.setdefault(id(layers[path]), adapter), adapter)):
@@ -141,7 +170,7 @@ def _new_values(
     for layer in layers.values():
         a, b, settings = _filled(layer, by_layer.get(id(layer)), slot)
         new_a, new_b = layer.as_parameters(a.astype(layer.lora_a.dtype), b.astype(layer.lora_b.dtype))
-        values += [(layer.lora_a, new_a[...]), (layer.lora_b, new_b[...]), (layer.settings, jnp.asarray(settings))]
+        values.append((layer, new_a[...], new_b[...], settings))
     return values
 
 
@@ -149,17 +178,17 @@ def _filled(layer: LoRALayer, adapter: Adapter | None, slot: int | None) -> Adap
     """The layer's arrays with `adapter` in `slot`. With no adapter, the slot has no effect and can still be trained."""
     if adapter is not None and slot is None:
         return adapter
-    a, b, settings = (np.array(variable[...]) for variable in (layer.lora_a, layer.lora_b, layer.settings))
+    a, b, settings = map(np.array, (layer.lora_a[...], layer.lora_b[...], layer.get_settings()))
     if adapter is None:
         index = ... if slot is None else (slice(None),) * layer.axes.scanned + (slot,)
         starts_at_zero, other = (a, b) if isinstance(layer, LoRAEmbed) else (b, a)
         starts_at_zero[index] = 0
         other[index][~np.isfinite(other[index])] = 0  # Zero times a diverged adapter's NaN would still be NaN.
-        return a, b, settings
-    rank = max(a.shape[-1], len(adapter[1]))
+        return Adapter(a, b, settings)
+    rank = max(a.shape[-1], len(adapter.b))
     a, b = _padded(a, -1, rank), _padded(b, 1, rank)
-    a[slot], b[slot], settings[slot] = _padded(adapter[0], -1, rank), _padded(adapter[1], 0, rank), adapter[2]
-    return a, b, settings
+    a[slot], b[slot], settings[slot] = _padded(adapter.a, -1, rank), _padded(adapter.b, 0, rank), adapter.settings
+    return Adapter(a, b, settings)
 
 
 def _padded(factor: np.ndarray, axis: int, rank: int) -> np.ndarray:

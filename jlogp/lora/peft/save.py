@@ -8,11 +8,16 @@ import numpy as np
 from flax import nnx
 
 from jlogp._logits.layout import VocabLayout
-from jlogp.lora.layers import LoRALayer
-from jlogp.lora.paths import adapted, near_names
+from jlogp.lora import qwix_lora, tables
+from jlogp.lora.factors import Adapter, with_rank
+from jlogp.lora.layers import LoRAEmbed
+from jlogp.lora.paths import adaptable, adapted, near_names
+from jlogp.lora.peft import fused
 from jlogp.lora.peft.config import PeftConfig
 from jlogp.lora.peft.files import write_adapter
-from jlogp.lora.peft.view import ORIGIN, Origin, PeftView, Rename, factor_keys, parameters_of
+from jlogp.lora.peft.names import Rename
+from jlogp.lora.peft.view import DENSE_KEYS, EMBED_KEYS, ORIGIN, Origin, PeftView, parameters_of
+from jlogp.lora.weights import is_quantised, weight_name
 
 
 def save_peft(
@@ -29,6 +34,8 @@ def save_peft(
 ) -> None:
     """Writes `adapter_config.json` and `adapter_model.safetensors`. If it raises, the old files are still there.
 
+    The adapters may be jlogp's or qwix's. If the process is killed, the folder loads as the old adapter or the new.
+
     Args:
         slot: Which adapter of a stack.
         rename, vocab_size: As for `load_peft`.
@@ -38,17 +45,16 @@ def save_peft(
         base_model, task_type: For PEFT's `AutoPeftModel` classes.
     """
     view = PeftView(model, rename, vocab_size)
-    if not (layers := adapted(view.sites)):
-        raise ValueError("The model has no adapters to save: call apply_lora or load_peft first.")
+    layers, dropout = _adapters(model, view, slot)
     tensors, settings = {}, {}
-    for path, layer in layers.items():
-        name = view.names[path]
-        view.check_unscanned(path)
-        *factors, settings[name] = _unpadded(*map(np.asarray, layer.adapter(slot, path)))
-        forms = view.factor_forms(path, layer, factors[0].shape[-1])
-        for key, form, factor in zip(factor_keys(layer), forms, factors, strict=True):
-            tensors[f"{name}.{key}"] = form.to_file(factor)
-    origins = _origins(view, _matching(view, modules_to_save), fan_in_fan_out)
+    for path, whole in layers.items():
+        is_lookup, parts = isinstance(view.sites[path].module, LoRAEmbed), view.parts(path)
+        named = zip(parts, fused.split(whole), strict=True) if parts else [(view.names[path], whole)]
+        for name, (a, b, settings[name]) in named:
+            forms = view.factor_forms(path, is_lookup, len(b), is_part=bool(parts))
+            for key, form, factor in zip(EMBED_KEYS if is_lookup else DENSE_KEYS, forms, (a, b), strict=True):
+                tensors[f"{name}.{key}"] = form.to_file(factor)
+    origins = _origins(view, _matching(view, modules_to_save), set(layers), fan_in_fan_out)
     for (path, key), origin in origins.items():
         site = view.sites[path]
         attribute, inside = parameters_of(site.base)[key], ".base_layer" * (path in layers)
@@ -56,20 +62,45 @@ def save_peft(
         tensors[f"{view.names[path]}{inside}.{key}"] = form.to_file(getattr(site.base, attribute)[...])
     config = PeftConfig.from_settings(
         settings,
-        lora_dropout=max(layer.dropout.rate if layer.dropout else 0.0 for layer in layers.values()),
+        lora_dropout=dropout,
         modules_to_save=list({view.names[path]: None for (path, _), origin in origins.items() if origin.copied}),
         fan_in_fan_out=fan_in_fan_out or any(origin.transposed for origin in origins.values()),
     )
     write_adapter(Path(directory).expanduser(), config.to_json(base_model, task_type), tensors)
 
 
-def _unpadded(a: np.ndarray, b: np.ndarray, settings: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _adapters(model: nnx.Module, view: PeftView, slot: int | None) -> tuple[dict[str, Adapter], float]:
+    """The adapter of each path, and the highest dropout rate. Every `LoRAParam` of the model must be among them."""
+    adapters, rates, saved = {}, [0.0], set()
+    for path, layer in adapted(view.sites).items():
+        view.check_unscanned(path)
+        adapters[path] = _unpadded(Adapter(*map(np.asarray, layer.adapter(slot, path))))
+        rates.append(layer.dropout.rate if layer.dropout else 0.0)
+        saved |= {id(layer.lora_a), id(layer.lora_b)}
+    for path, base in adaptable(view.sites).items():
+        is_lookup = tables.is_table(base) and path not in view.heads  # qwix adapts only a table's logits.
+        if path in adapters or is_lookup or not qwix_lora.has_adapter(base):
+            continue
+        if slot not in (None, 0):
+            raise ValueError(f"{path} holds one adapter from qwix, so slot must be None, but is {slot}.")
+        view.check_unscanned(path)
+        parents = [site.module for above, site in reversed(view.sites.items()) if f"{path}.".startswith(f"{above}.")]
+        adapters[path], rate = qwix_lora.adapter_of(path, base, [*parents, model])
+        rates.append(rate)
+        saved |= set(map(id, qwix_lora.factors_of(base)))
+    for keys, value in nnx.iter_graph(model):
+        if isinstance(value, nnx.LoRAParam) and id(value) not in saved:
+            raise ValueError(f"{'.'.join(map(str, keys))} is part of an adapter that has no place in PEFT's file.")
+    if not adapters:
+        raise ValueError("The model has no adapters to save: call apply_lora or load_peft first.")
+    return adapters, max(rates)
+
+
+def _unpadded(adapter: Adapter) -> Adapter:
     """Padding that is no longer zero, as after an optimiser that adds noise, counts as rank, at the same scale."""
-    rank, alpha, use_rslora = settings
+    a, b, settings = adapter
     active = (a != 0).reshape(-1, len(b)).any(0) & (b != 0).reshape(len(b), -1).any(1)
-    used = max(int(rank), np.flatnonzero(active).max(initial=-1) + 1)
-    alpha = alpha * (used / rank) ** (0.5 if use_rslora else 1)
-    return a[..., :used], b[:used], np.array([used, alpha, use_rslora], np.float32)
+    return with_rank(adapter, np.arange(max(int(settings[0]), np.flatnonzero(active).max(initial=-1) + 1)))
 
 
 def _matching(view: PeftView, modules: str | Iterable[str]) -> set[str]:
@@ -79,10 +110,15 @@ def _matching(view: PeftView, modules: str | Iterable[str]) -> set[str]:
         if not (paths := {path for path in view.paths.values() if f".{module}." in f".{path}."}):
             raise ValueError(f"modules_to_save: {module!r} matches no module. {near_names(module, view.sites)}")
         matched |= paths
+    for path in sorted(matched):
+        if weight_name(base := view.sites[path].base) and (is_quantised(base) or view.parts(path)):
+            raise ValueError(f"modules_to_save: the weight of {path} is quantised or fused, so PEFT could not load it.")
     return matched
 
 
-def _origins(view: PeftView, named: set[str], fan_in_fan_out: bool) -> dict[tuple[str, str], Origin]:
+def _origins(
+    view: PeftView, named: set[str], adapters: set[str], fan_in_fan_out: bool
+) -> dict[tuple[str, str], Origin]:
     """The base weights that go into the file, by module path and PyTorch's name."""
     marks = {
         (path, key): getattr(view.sites[path].base, attribute).get_metadata(ORIGIN, None)
@@ -95,7 +131,7 @@ def _origins(view: PeftView, named: set[str], fan_in_fan_out: bool) -> dict[tupl
         if not (mark or path in named):
             continue
         origin = mark or Origin(True, transposed and path not in view.heads)
-        is_adapted = isinstance(view.sites[path].module, LoRALayer)
+        is_adapted = path in adapters
         if is_adapted and origin.untied:
             raise ValueError(f"{path} has its own copy of a tied weight and an adapter: PEFT cannot load both.")
         # The weights of an adapted layer, and a table that is still tied, are loaded in place.

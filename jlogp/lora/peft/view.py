@@ -2,20 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 from flax import nnx
 
 from jlogp._logits.layout import VocabLayout
-from jlogp.lora import bases
-from jlogp.lora.layers import LoRAEmbed, LoRALayer
-from jlogp.lora.paths import Site, near_names, sites_of
-from jlogp.lora.targets import find_heads, has_head
+from jlogp.lora import bases, tables
+from jlogp.lora.paths import Site, find_heads, has_head, near_names, sites_of
+from jlogp.lora.peft.names import Rename, parts_of, renamed
 from jlogp.lora.vocabulary import Vocabulary
-
-Rename = Mapping[str, str] | Callable[[str], str] | None
+from jlogp.lora.weights import WEIGHT_NAMES, weight_name, weight_of
 
 DENSE_KEYS, EMBED_KEYS = ("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")
 ORIGIN = "peft_origin"
@@ -68,10 +66,11 @@ class PeftView:
     def __init__(self, model: nnx.Module, rename: Rename, vocab_size: int | VocabLayout | None):
         self.sites = sites_of(model)
         self.heads = find_heads(self.sites)
-        self.names = {path: _renamed(path, rename) for path in self.sites}
+        self.names = {path: renamed(path, rename) for path in self.sites}
         self.paths: dict[str, str] = {}
         for path, name in self.names.items():
-            if parameters_of(self.sites[path].base) and self.paths.setdefault(name, path) != path:
+            base = self.sites[path].base
+            if (parameters_of(base) or weight_name(base)) and self.paths.setdefault(name, path) != path:
                 raise ValueError(f"rename gives {self.paths[name]} and {path} the same name, {name}.")
         self.vocab_size = _layout_of(self.sites) if vocab_size is None else vocab_size
         self.vocab_rows = self._vocab_rows()
@@ -79,10 +78,16 @@ class PeftView:
     def path_of(self, name: str) -> str:
         if name in self.paths:
             return self.paths[name]
-        hint = "Pass rename= if the model calls it something else."
+        hint = "Pass rename= if the model calls it something else, such as jlogp.lora.TUNIX_NAMES."
         if name.endswith("lm_head") and not self.heads:
             hint = "For a tied head, give the model an `lm_head` that shares the embedding, such as a LoRAHead over it."
         raise ValueError(f"The model has no layer named {name}. {near_names(name, self.paths)} {hint}")
+
+    def parts(self, path: str) -> list[str]:
+        """The file's names for the parts of a fused layer, or none if the file has this layer whole."""
+        base, parts = self.sites[path].base, parts_of(self.names[path])
+        is_fused = bases.is_dense(base) and bases.axes_of(base).split(weight_of(base).shape)[2][:1] == (len(parts),)
+        return parts if is_fused else []
 
     def holders(self, variable: nnx.Variable) -> list[tuple[str, str]]:
         """The module paths and attributes that hold this variable: several if it is tied."""
@@ -93,28 +98,30 @@ class PeftView:
         """An embedding that has no head is taken to serve as one."""
         base = self.sites[path].base
         if isinstance(base, nnx.Embed) and not has_head(self.sites, base):
-            return getattr(base, "output_embedding", None) is None
+            return weight_of(tables.head_of(self.sites[path].module)) is weight_of(base)
         return any(len(self.holders(getattr(base, name))) > 1 for name in parameters_of(base).values())
 
     def check_unscanned(self, path: str) -> None:
         if bases.axes_of(self.sites[path].base).scanned:
             raise ValueError(f"{path} is a stack of scanned layers, which PEFT's files cannot describe.")
 
-    def factor_forms(self, path: str, layer: LoRALayer, rank: int) -> tuple[Form, Form]:
+    def factor_forms(self, path: str, is_lookup: bool, rank: int, is_part: bool = False) -> tuple[Form, Form]:
         """`a` is stored `[r, in]` and `b` `[out, r]`, whatever `fan_in_fan_out` says."""
         self.check_unscanned(path)
-        _, inputs, outputs = layer.axes.split(bases.weight_of(layer.base).shape)
+        base = self.sites[path].base
+        _, inputs, outputs = bases.axes_of(base, is_head=not is_lookup).split(weight_of(base).shape)
+        outputs = outputs[1:] if is_part else outputs
         a = _matrix((*inputs, rank), (len(inputs),), tuple(range(len(inputs))))
         b = _matrix((rank, *outputs), tuple(range(1, len(outputs) + 1)), (0,))
-        if isinstance(layer, LoRAEmbed):
+        if is_lookup:
             return self._with_tokens(a, axis=1), b
-        return a, self._with_tokens(b) if path in self.heads or isinstance(layer.base, nnx.Embed) else b
+        return a, self._with_tokens(b) if path in self.heads or tables.is_table(base) else b
 
     def parameter_form(self, path: str, attribute: str, transposed: bool) -> Form:
         base = self.sites[path].base
         shape = getattr(base, attribute).shape
         form = Form(shape, tuple(range(len(shape))), shape)
-        if bases.is_dense(base) and attribute == bases.weight_name(base):
+        if bases.is_dense(base) and attribute == weight_name(base):
             self.check_unscanned(path)
             axes = bases.axes_of(base)
             parts = (axes.inputs, axes.outputs) if transposed else (axes.outputs, axes.inputs)
@@ -123,7 +130,7 @@ class PeftView:
             form = dataclasses.replace(form, shape=(math.prod(shape),))
         elif attribute == "kernel":
             raise ValueError(f"{path} is a {type(base).__name__}, whose saved weights are not supported.")
-        return self._with_tokens(form) if path in self.heads or isinstance(base, nnx.Embed) else form
+        return self._with_tokens(form) if path in self.heads or tables.is_table(base) else form
 
     def _with_tokens(self, form: Form, axis: int = 0) -> Form:
         """A table of another size, such as one of positions, is left as it is."""
@@ -136,13 +143,13 @@ class PeftView:
         """The sizes of the heads and of the table of tokens."""
         if (size := self.vocab_size) is None:
             return set()
-        tables = [site.base for site in self.sites.values() if isinstance(site.base, nnx.Embed)]
+        lookups = [site.base for site in self.sites.values() if tables.is_table(site.base)]
         heads = [self.sites[path].base for path in self.heads]
         if isinstance(size, VocabLayout):
-            if size.columns not in map(bases.columns_of, heads + tables):
+            if size.columns not in map(bases.columns_of, heads + lookups):
                 raise ValueError(f"vocab_size is {size}, but no table or head has {size.columns} rows.")
             return {size.columns}
-        of_heads, of_tables = ({n for n in map(bases.columns_of, layers) if n >= size} for layers in (heads, tables))
+        of_heads, of_tables = ({n for n in map(bases.columns_of, layers) if n >= size} for layers in (heads, lookups))
         if len(of_tables := of_tables & of_heads or of_tables) > 1:
             raise ValueError(
                 f"vocab_size={size} fits tables of {sorted(of_tables)} rows. To say which holds the tokens, give "
@@ -153,13 +160,9 @@ class PeftView:
 
 def parameters_of(module: nnx.Module) -> dict[str, str]:
     """The attribute of each of the module's own parameters, by PyTorch's name for it."""
-    own = [name for name, value in vars(module).items() if isinstance(value, nnx.Param) and name != "output_embedding"]
-    weight = next((name for name in ("weight", *bases.WEIGHT_NAMES, "scale") if name in own), None)
+    own = [name for name, x in vars(module).items() if isinstance(x, nnx.Param) and not isinstance(x, nnx.LoRAParam)]
+    weight = next((name for name in ("weight", *WEIGHT_NAMES, "scale") if name in own), None)
     return {"weight" if name == weight else name: name for name in own}
-
-
-def factor_keys(layer: LoRALayer) -> tuple[str, str]:
-    return EMBED_KEYS if isinstance(layer, LoRAEmbed) else DENSE_KEYS
 
 
 def _matrix(shape: tuple[int, ...], rows: tuple[int, ...], columns: tuple[int, ...]) -> Form:
@@ -167,17 +170,5 @@ def _matrix(shape: tuple[int, ...], rows: tuple[int, ...], columns: tuple[int, .
 
 
 def _layout_of(sites: Mapping[str, Site]) -> VocabLayout | None:
-    sizes = (bases.vocabulary_of(site.module).size for site in sites.values())
+    sizes = (tables.vocabulary_of(site.module).size for site in sites.values())
     return next((size for size in sizes if isinstance(size, VocabLayout)), None)
-
-
-def _renamed(path: str, rename: Rename) -> str:
-    """A mapping replaces whole parts of the path, in one pass, the longest run of parts first."""
-    if callable(rename):
-        return rename(path)
-    parts, renamed, rules = path.split("."), [], rename or {}
-    while parts:
-        length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in rules), 1)
-        old, parts = ".".join(parts[:length]), parts[length:]
-        renamed.append(rules.get(old, old))
-    return ".".join(filter(None, renamed))

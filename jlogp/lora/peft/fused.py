@@ -1,0 +1,39 @@
+"""The adapter of a fused layer, such as Gemma's `kv_einsum`, as one adapter for each of PEFT's separate layers.
+
+The layer's `b` is `[r, parts, ...]`. Its parts share `a`, while in PEFT each has an `a` of its own. So their ranks are
+laid side by side, and each part's `b` is zero outside its own ranks.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jlogp.lora.factors import Adapter, with_rank
+
+
+def join(parts: Sequence[Adapter | None]) -> Adapter:
+    """One adapter that computes what these do. A part that is None gets no update."""
+    given = {index: part for index, part in enumerate(parts) if part is not None}
+    first = next(iter(given.values()))
+    if all(
+        np.array_equal(part.a, first.a) and np.array_equal(part.settings, first.settings) for part in given.values()
+    ):
+        b = np.stack([np.zeros_like(first.b) if part is None else part.b for part in parts], axis=1)
+        return first._replace(b=b)
+    scale, blocks = max((part.scale for part in given.values()), key=abs) or 1.0, []
+    for index, part in given.items():
+        blocks.append(
+            np.zeros((len(part.b), len(parts), *part.b.shape[1:]), np.promote_types(part.b.dtype, np.float32))
+        )
+        blocks[-1][:, index] = part.b.astype(blocks[-1].dtype) * (part.scale / scale)
+    a, b = np.concatenate([part.a for part in given.values()], axis=-1), np.concatenate(blocks)
+    return Adapter(a, b, np.array([len(b), scale * len(b), False], np.float32))
+
+
+def split(adapter: Adapter) -> list[Adapter]:
+    """Each part's adapter, without the ranks that only other parts use."""
+    parts = []
+    for b in np.moveaxis(adapter.b, 1, 0):
+        used = np.flatnonzero((b != 0).reshape(len(b), -1).any(axis=1))
+        parts.append(with_rank(adapter._replace(b=b), used if len(used) else np.arange(len(b))))
+    return parts
