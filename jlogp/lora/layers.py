@@ -112,13 +112,15 @@ class LoRALayer(Wrapper):
         """`(rank, alpha, use_rslora)` as an array `[3]`, or `[n, 3]` for a stack, after any scanned axes."""
         if self.settings is not None:
             return self.settings.get_value()
-        return np.broadcast_to(np.array(self.lora_b.get_metadata(SETTINGS), np.float32), (*self._scanned_shape(), 3))
+        settings = self.lora_b.get_metadata(SETTINGS, self.last_settings)  # A `lora_b` that a user put in has none.
+        return np.broadcast_to(np.array(settings, np.float32), (*self._scanned_shape(), 3))
 
     def set_settings(self, settings: np.ndarray) -> None:
         if self.settings is not None:
             self.settings.set_value(jnp.asarray(settings))
         else:
-            self.lora_b.set_metadata(SETTINGS, tuple(settings.reshape(-1, 3)[0].tolist()))
+            self.last_settings: tuple[float, ...] = tuple(settings.reshape(-1, 3)[0].tolist())
+            self.lora_b.set_metadata(SETTINGS, self.last_settings)
 
     def set_view(self, adapter_ids: ArrayLike | None = None) -> None:
         """Chooses the adapters of calls that name none. `with_adapters` and `nnx.view` call this on a copy."""

@@ -41,11 +41,12 @@ def sites_of(model: nnx.Module) -> dict[str, Site]:
     if isinstance(model, LoRALayer):
         raise TypeError(f"model is itself a {type(model).__name__}: pass the module that holds it.")
     sites = dict(_walk(model, "", ()))
+    is_headless = not find_heads(sites)
     for path, site in list(sites.items()):
         if not (tables.is_embedder(site.base) and hasattr(site.base, "decode")):
             continue
         head = tables.head_of(site.module)
-        if isinstance(head, LoRALayer) or not has_head(sites, site.base):
+        if isinstance(head, LoRALayer) or is_headless:
             decoder = dataclasses.replace(site, module=head, is_decoder=True)
             sites.setdefault(path[: path.rfind(".") + 1] + "lm_head", decoder)
     return sites

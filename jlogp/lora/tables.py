@@ -42,6 +42,8 @@ class SplitTable(TableWrapper):
         self.base, self.head, self.vocabulary = base, nnx.data(head), vocabulary
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        if _has_own_call(self.base):
+            return _own_method(self.base)(*args, **kwargs)
         return look_up(self.base, self.vocabulary, *args, **kwargs)[0]
 
 
@@ -103,7 +105,7 @@ def look_up(layer: Any, vocabulary: Vocabulary, inputs: Array, *args: Any, **kwa
 
 def check_adaptable(layer: Any, vocabulary: Vocabulary) -> None:
     """Refuses a table for which adding a scaled update to the rows is not the same as adding it to the weight."""
-    if not is_table(layer):
+    if not is_table(layer) or (isinstance(layer, Wrapper) and not isinstance(layer, SplitTable)):
         raise TypeError(f"LoRAEmbed wraps an nnx.Embed or an embedder like Tunix's, not {type(layer).__name__}.")
     table, name = unwrapped(layer), type(unwrapped(layer)).__name__
     if len(jax.tree.leaves(getattr(table, str(weight_name(table))))) > 1:
@@ -121,31 +123,33 @@ def _has_own_call(table: Any) -> bool:
     return is_embedder(table) or type(table).__call__ is not nnx.Embed.__call__
 
 
+def _own_method(table: Any) -> Callable[..., Array]:
+    return table.encode if is_embedder(table) else table
+
+
 def _own_call(table: Any, *args: Any, **kwargs: Any) -> Callable[[Array], Array]:
     """The table's own look-up, as a function of its weight."""
-
-    def call(weight: Array) -> Array:
-        copy = with_weight(table, nnx.Param(weight))
-        return (copy.encode if is_embedder(copy) else copy)(*args, **kwargs)
-
-    return call
+    return lambda weight: _own_method(with_weight(table, nnx.Param(weight)))(*args, **kwargs)
 
 
 def _only_scales(table: Any) -> bool:
-    """Tries the call on eight made-up rows, whose entries are powers of two from tiny to huge, so nothing rounds.
+    """Tries the call on made-up rows, whose entries are powers of two from tiny to huge, so that nothing rounds.
 
-    The table's other variables are made up too, because they may be abstract, or not yet loaded.
+    The table's other weights are made up too, because they may be traced, or not yet loaded.
     """
-    shape, scanned = (8, weight_of(table).shape[-1]), weight_of(table).ndim - 2
+    *scanned, rows, width = weight_of(table).shape
     rng = np.random.default_rng(0)
-    weight = np.ldexp(rng.choice([-1, 1], shape), rng.integers(-6, 7, shape)).astype(np.float32)
-    tokens = np.tile(rng.permutation(8).astype(np.int32), (jax.device_count(), 1))  # Any mesh divides this batch.
+    pattern = np.ldexp(rng.choice([-1, 1], (11, width)), rng.integers(-9, 10, (11, width))).astype(np.float32)
+    some = np.concatenate([np.arange(4) % rows, rng.integers(rows, size=11), [rows - 1]]).astype(np.int32)
+    tokens = np.tile(some[::-1], (jax.device_count(), 1))  # Any mesh divides this batch.
 
-    def compare(weight: Array) -> Array:
-        made_up = jax.tree.map(lambda x: jnp.full(x.shape[scanned:], 3, x.dtype), table)
-        call = _own_call(made_up, jnp.asarray(tokens))
-        rows, scale = call(weight), call(jnp.ones_like(weight))
-        return jnp.all(rows == scale * weight[tokens]) if rows.shape == (*tokens.shape, shape[1]) else jnp.array(False)
+    def made_up(x: Array) -> Array:
+        return jnp.full(x.shape[len(scanned) :], 3, x.dtype) if jnp.issubdtype(x.dtype, jnp.number) else x
 
-    with jax.ensure_compile_time_eval():
-        return bool(jax.jit(compare)(weight))
+    def compare(pattern: Array, tokens: Array) -> Array:
+        call, weight = _own_call(jax.tree.map(made_up, table), tokens), pattern[np.arange(rows) % len(pattern)]
+        actual, scale = call(weight), call(jnp.ones_like(weight))
+        return jnp.array(actual.shape == (*tokens.shape, width) and jnp.all(actual == scale * weight[tokens]))
+
+    # A compiled function runs at once, even while the model is being built under `jit`.
+    return bool(jax.jit(compare).lower(pattern, tokens).compile()(pattern, tokens))

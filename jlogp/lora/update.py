@@ -65,18 +65,19 @@ def side_by_side(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLik
     """The update as two products with the whole stack, and the tokens `[..., 1]` whose result must be NaN.
 
     This is for a head. No token has a `b` of its own, so the columns can be computed a tile at a time. Every token
-    meets every adapter here, so one that is not finite is set to zero, and its tokens are reported.
+    meets every adapter here, so an adapter or a token that is not finite is set to zero, and reported.
     """
     check_per_token("adapter_ids", ids, x.shape[:-1])
     ids, count = per_token(ids, x.shape[:-1])[..., None], len(stack.b)
     is_finite = jnp.all(jnp.stack([jnp.isfinite(w).reshape(count, -1).all(1) for w in jax.tree.leaves(stack)]), axis=0)
     a, b, scale = jax.tree.map(lambda w: jnp.where(lax.expand_dims(is_finite, range(1, w.ndim)), w, 0), stack)
     is_chosen = ids == lax.broadcast_to_rank(jnp.arange(count), ids.ndim)  # [..., n]
-    low = jnp.einsum("...d,ndr->...nr", x, a.astype(x.dtype), precision=precision)
+    is_bad = (ids >= count) | ~take(is_finite, ids, True) | ~jnp.isfinite(x).all(axis=-1, keepdims=True)
+    low = jnp.einsum("...d,ndr->...nr", jnp.where(is_bad, 0, x), a.astype(x.dtype), precision=precision)
     low = jnp.where(is_chosen[..., None], low * lax.broadcast_to_rank(scale[:, None], low.ndim), 0).astype(x.dtype)
     up = b.reshape(-1, b.shape[-1]).astype(x.dtype)
     update = jnp.matmul(low.reshape(*x.shape[:-1], len(up)), up, precision=precision)
-    return update, (ids >= count) | ~take(is_finite, ids, True)
+    return update, is_bad
 
 
 def take(arrays: T, index: Array, fill: int = 0) -> T:

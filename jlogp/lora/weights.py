@@ -31,12 +31,12 @@ class Wrapper(nnx.Module):
         return types.MethodType(value.__func__, self) if is_method else value
 
     @property
-    def qwix_path(self) -> tuple[str]:
+    def qwix_path(self) -> tuple[str, ...]:
         """qwix changes the products of any module whose path matches a rule, and `.*` does not match a line break.
 
         So the base is quantised as it was, and the adapter's own products are left alone.
         """
-        return ("\n",)
+        return "\n", "\n"
 
     @qwix_path.setter
     def qwix_path(self, path: tuple) -> None:

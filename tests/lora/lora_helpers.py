@@ -62,4 +62,12 @@ class Holder(nnx.Module):
             setattr(self, name, nnx.data(child))
 
 
+class GemmaEinsum(nnx.Module):
+    def __init__(self, einsum_str, shape):
+        self.einsum_str, self.w = einsum_str, nnx.Param(jnp.asarray(normal(0, *shape)))
+
+    def __call__(self, x):
+        return jnp.einsum(self.einsum_str, x, self.w[...])
+
+
 call = jax.jit(lambda model, *args, **kwargs: model(*args, **kwargs))

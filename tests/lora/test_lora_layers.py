@@ -4,7 +4,19 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from lora_helpers import Holder, assert_close, call, embed, f64, linear, log_softmax, normal, numpy_init, trained
+from lora_helpers import (
+    GemmaEinsum,
+    Holder,
+    assert_close,
+    call,
+    embed,
+    f64,
+    linear,
+    log_softmax,
+    normal,
+    numpy_init,
+    trained,
+)
 
 import jlogp
 from jlogp.lora import LoRADense, LoRAEmbed, LoRAHead, merge_lora, with_adapters
@@ -12,14 +24,6 @@ from jlogp.lora import LoRADense, LoRAEmbed, LoRAHead, merge_lora, with_adapters
 INITS = {"kernel_init": numpy_init, "rngs": nnx.Rngs(0)}
 ADAPTERS = nnx.DiffState(0, nnx.LoRAParam)
 TOKENS = np.array([[0, 5, 2], [3, 3, 1]])
-
-
-class GemmaEinsum(nnx.Module):
-    def __init__(self, einsum_str, shape):
-        self.einsum_str, self.w = einsum_str, nnx.Param(jnp.asarray(normal(0, *shape)))
-
-    def __call__(self, x):
-        return jnp.einsum(self.einsum_str, x, self.w[...])
 
 
 PROJECTIONS = {  # base, input shape, and the update from x, a and b
@@ -101,21 +105,21 @@ def test_switching_adapters_does_not_recompile():
     traces, x = [], normal(1, 2, 3, 4)
     run = nnx.jit(lambda model: traces.append(1) or model(x))
     single = trained(nnx.Sequential(LoRADense(linear(4, 6), 2)))
-    on, off = run(single), run(with_adapters(single, -1))
+    on, off = run(with_adapters(single, 0)), run(with_adapters(single, -1))
     assert len(traces) == 1 and not np.allclose(on, off)
-    np.testing.assert_array_equal(run(single), on)
+    np.testing.assert_array_equal(call(single, x), on)
     stack = trained(nnx.Sequential(LoRADense(linear(4, 6), 2, num_adapters=3)))
     first, second = run(with_adapters(stack, [2, -1])), run(nnx.view(stack, adapter_ids=np.array([2, 0])))
     assert len(traces) == 2 and not np.allclose(first[1], second[1])
     assert_close([first[0], first[1]], [second[0], off[1]])
 
 
-@pytest.mark.parametrize("kind", [LoRADense, LoRAHead, LoRAEmbed])
+@pytest.mark.parametrize("kind", [LoRADense, LoRAHead])
 def test_dropout_touches_only_the_adapter_and_stops_in_eval(kind):
     """With the identity as `a @ b`, the update is what dropout left of the input."""
-    layer = kind(embed(4, 4) if kind is LoRAEmbed else linear(4, 4), 4, dropout=0.25, rngs=nnx.Rngs(0))
+    layer = kind(linear(4, 4), 4, dropout=0.25, rngs=nnx.Rngs(0))
     layer.lora_a[...] = layer.lora_b[...] = jnp.eye(4)
-    x = np.zeros(400, int) if kind is LoRAEmbed else np.ones((400, 4), np.float32)
+    x = np.ones((400, 4), np.float32)
 
     @nnx.jit
     def update(layer):
@@ -127,6 +131,87 @@ def test_dropout_touches_only_the_adapter_and_stops_in_eval(kind):
     assert 0.9 < first.mean() < 1.1 and not np.array_equal(first, second)
     layer.eval()
     assert_close(update(layer), np.ones(400))
+
+
+def test_an_embedding_has_no_dropout_as_in_peft():
+    layer = trained(LoRAEmbed(embed(6, 4), 2, dropout=0.9))
+    table, a, b = f64(layer.base.embedding, layer.lora_a, layer.lora_b)
+    assert_close(call(layer, TOKENS), (table + a @ b)[TOKENS])
+
+
+@pytest.mark.parametrize("kind", [LoRADense, LoRAHead, LoRAEmbed])
+def test_one_adapter_adds_only_its_two_factors(kind):
+    base = embed(6, 4) if kind is LoRAEmbed else linear(4, 6)
+    _, factors, rest = nnx.split(kind(base, 2, alpha=5), nnx.LoRAParam, ...)
+    assert len(jax.tree.leaves(factors)) == 2
+    assert list(map(id, jax.tree.leaves(rest))) == list(map(id, jax.tree.leaves(nnx.state(base))))
+
+
+def test_the_scale_of_one_adapter_survives_new_variables():
+    layer, other, x = trained(LoRADense(linear(4, 6), 2, alpha=5)), LoRADense(linear(4, 6), 2), normal(1, 3, 4)
+    expected = call(layer, x)
+    nnx.update(other, nnx.state(layer))
+    layer.lora_b = nnx.LoRAParam(layer.lora_b[...])
+    assert_close([call(layer, x), call(other, x)], [expected, expected])
+
+
+def embed_with(look_up, rows=6):
+    """An `nnx.Embed` whose own call is `look_up(table, tokens)`."""
+    own = type("Own", (nnx.Embed,), {"__call__": lambda self, tokens: look_up(self.embedding[...], tokens)})
+    return own(rows, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, tokens: table[tokens] * 3**0.5,
+        lambda table, tokens: table[tokens] * (tokens != 0)[..., None] / np.arange(1, 5, dtype=np.float32),
+        lambda table, tokens: 2 * jax.nn.one_hot(tokens, len(table)) @ table,
+    ],
+    ids=["by a number", "by token and feature", "one-hot"],
+)
+def test_an_embedding_that_scales_its_rows_scales_the_update(look_up):
+    model = trained(Holder(embed=LoRAEmbed(embed_with(look_up), 2, alpha=3)))
+    table, a, b = f64(model.embed.base.embedding, model.embed.lora_a, model.embed.lora_b)
+    expected = look_up(table + 1.5 * a @ b, TOKENS)
+    assert_close(call(model.embed, TOKENS), expected)
+    merge_lora(model)
+    assert_close(call(model.embed, TOKENS), expected)
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, tokens: table[tokens + 2],
+        lambda table, tokens: table[tokens] + 1,
+        lambda table, tokens: jnp.clip(table[tokens], -100, 100),
+        lambda table, tokens: table[tokens].sum(axis=1),
+    ],
+    ids=["offset", "added", "clipped", "pooled"],
+)
+def test_an_embedding_that_does_more_than_scale_is_refused(look_up):
+    with pytest.raises(TypeError, match="Own's own __call__, which does more than scale"):
+        LoRAEmbed(embed_with(look_up), 2)
+
+
+def test_a_scaled_embedding_can_be_adapted_while_it_is_traced():
+    layer = nnx.eval_shape(lambda: LoRAEmbed(ScaledEmbed(6, 4, rngs=nnx.Rngs(0)), 2))
+    assert layer.lora_a.shape == (6, 2)
+
+
+@pytest.mark.parametrize("ids", [[[0, 2, -1], [1, 2, 3]], [2, 1]])
+def test_an_array_head_keeps_a_diverged_adapter_to_its_own_tokens(ids):
+    head, hidden = trained(LoRADense(linear(4, 6), [2, 1, 3], alpha=6, is_head=True)), normal(1, 2, 3, 4)
+    each = np.broadcast_to(np.reshape(ids, (2, -1)), (2, 3))
+    kernel, bias, a, b = f64(head.base.kernel, head.bias, head.lora_a, head.lora_b)
+    updates = np.stack([3 * a[0] @ b[0], np.nan * kernel, 2 * a[2] @ b[2], np.nan * kernel, 0 * kernel])
+    head.lora_b[1, 0, 0] = np.nan
+    hidden[0, 0, 0] = np.nan  # As if an earlier layer of this token's adapter had diverged.
+    expected = np.einsum("btd,btdv->btv", hidden, kernel + updates[each]) + bias
+    assert_close(call(head, hidden, adapter_ids=np.array(ids)), expected)
+    loss = lambda head, x, ids: jax.nn.logsumexp(head(x, adapter_ids=ids), axis=-1).sum()
+    gradients = nnx.jit(nnx.grad(loss, argnums=(ADAPTERS, 1)))(head, hidden, np.array(ids))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients))
 
 
 def test_embed_starts_as_its_base_and_follows_each_tokens_adapter():
@@ -254,7 +339,9 @@ def quantised_dot(x, kernel, *args, **kwargs):
         (lambda: LoRADense(linear(4, 6), 2, dropout=1.0), "below 1"),
         (lambda: LoRADense(embed(6, 4), 2), "not Embed"),
         (lambda: LoRADense(GemmaEinsum("ecd,edf->ecf", (2, 4, 3)), 2), "batch axes"),
-        (lambda: LoRAEmbed(ScaledEmbed(6, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0)), 2), "own __call__"),
+        (lambda: LoRAEmbed(LoRAEmbed(embed(6, 4), 2), 2), "not LoRAEmbed"),
+        (lambda: LoRAEmbed(linear(4, 6), 2), "not Linear"),
+        (lambda: LoRAEmbed(embed_with(jnp.take, 64), 2, vocab_size=jlogp.VocabLayout(6, num_shards=1)), "VocabLayout"),
         (lambda: LoRAHead(ScaledAttend(6, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0)), 2), "own attend"),
         (lambda: LoRAHead(linear(4, 6, dot_general=quantised_dot), 2), "own dot_general"),
         (lambda: LoRADense(jax.tree.map(lambda x: jnp.stack([x] * 2, 1), linear(4, 6)), 2), "scanned axes first"),

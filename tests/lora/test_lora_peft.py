@@ -8,10 +8,11 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import make_released_fixture as released
 import numpy as np
 import pytest
 from flax import nnx
-from lora_helpers import Holder, assert_close, embed, f64, linear, normal, numpy_init, snapshot, trained
+from lora_helpers import Holder, assert_close, call, embed, f64, linear, normal, numpy_init, snapshot, trained
 from safetensors.numpy import load_file, save_file
 
 import jlogp
@@ -231,7 +232,8 @@ def assert_refused(folder, message, error=ValueError):
         ("trainable_token_indices", [0]),
         ("alora_invocation_tokens", [0]),
         ("target_parameters", ["experts.down_proj"]),
-        ("option_of_a_newer_peft", True),
+        ("use_bdlora", {"nblocks": 2}),
+        ("kasa_config", {"beta": 0.1}),
     ],
 )
 def test_unsupported_options_are_refused_by_name(field, value, tmp_path):
@@ -250,6 +252,7 @@ def test_unsupported_options_are_refused_by_name(field, value, tmp_path):
         (lambda t: t.update({f"{PREFIX}score.weight": normal(0, 2, 8)}), {}, "no layer named score"),
         (lambda t: t.clear(), {}, "no LoRA tensors"),
         (lambda t: None, {"r": 3}, "imply"),
+        (lambda t: None, {"r": 2.5}, "r=2.5"),
         (lambda t: None, {"target_modules": ["q_proj"]}, "does not target"),
         (lambda t: None, {"layers_to_transform": 0}, "does not target"),
         (lambda t: None, {"rank_pattern": {"(": 2}}, "regular expression"),
@@ -258,6 +261,76 @@ def test_unsupported_options_are_refused_by_name(field, value, tmp_path):
 )
 def test_a_bad_file_changes_nothing(change, fields, message, tmp_path):
     assert_refused(edited(tmp_path, "everything", change, **fields), message)
+
+
+@pytest.mark.parametrize("version", [None, "0.9.0", "0.22.0", "unknown"])
+def test_a_trainers_own_fields_and_a_rank_written_as_a_float(version, tmp_path):
+    fields = {"unsloth_training_method": "lora", "unsloth_load_in_4bit": True, "peft_version": version}
+    ranks = {r"layers\.1\..*q_proj": 5.0, "q_proj": 1.0}
+    load_peft(model := base(), edited(tmp_path, "patterns", r=3.0, rank_pattern=ranks, **fields))
+    assert_close(logprobs(model), EXPECTED["patterns"], 1e-4)
+
+
+@pytest.mark.parametrize("version", ["0.22.1.dev0@UNKNOWN", "0.100.0", "1.0"])
+def test_an_unknown_field_from_a_newer_peft_is_refused(version, tmp_path):
+    assert_refused(edited(tmp_path, "patterns", use_newer=True, peft_version=version), "newer than.*use_newer=True")
+
+
+def test_modules_to_save_match_at_a_dot(tmp_path):
+    """PEFT does not take `tokens` for `embed_tokens`, so the table is loaded in place and stays tied."""
+    load_peft(model := base(), edited(tmp_path, "trained_table", modules_to_save=["tokens"]))
+    assert_close(logprobs(model), EXPECTED["trained_table"], 1e-4)
+
+
+def test_loaded_dropout_has_no_state_until_it_is_switched_on():
+    load_peft(model := base(), FIXTURES / "everything")
+    assert not nnx.state(model, nnx.Not(nnx.Param))
+    for make_view in (lambda: with_adapters(model, 0).train(), lambda: nnx.view(model, deterministic=False)):
+        with pytest.raises(ValueError, match=r"call model\.train"):
+            make_view()
+    model.train()
+    layer, x = model.model.layers[0].mlp.up_proj, np.ones((50, 8), np.float32)
+    run = nnx.jit(lambda layer: layer(x))
+    assert not np.array_equal(run(with_adapters(layer, 0)), run(with_adapters(layer, 0)))
+
+
+def test_a_new_alpha_reaches_views_and_graphs_made_before_the_load(tmp_path):
+    def make(alpha):
+        apply_lora(model := Holder(layer=linear(4, 6)), rank=2, alpha=alpha)
+        return model
+
+    model, saved, x = make(8), trained(make(32)), normal(1, 3, 4)
+    view, graphdef = with_adapters(model, 0), nnx.graphdef(model)
+    save_peft(saved, tmp_path)
+    load_peft(model, tmp_path)
+    for other in (view, nnx.merge(graphdef, nnx.state(model))):
+        assert_close(call(other.layer, x), call(saved.layer, x))
+
+
+@pytest.mark.skipif(not hasattr(jlogp.LazyLogits, "__array__"), reason="LazyLogits does not convert itself")
+def test_a_head_that_a_load_made_lazy_still_gives_an_array():
+    load_peft(model := base(), FIXTURES / "everything")
+    assert_close(jax.jit(lambda m: jax.nn.log_softmax(jnp.asarray(m(TOKENS))))(model), EXPECTED["everything"], 1e-4)
+
+
+@pytest.mark.parametrize("name", ["single", "slot"])
+def test_adapters_of_the_first_release_load_whole(name):
+    load_peft(model := released.Model(), released.RELEASED / name, rename=released.RENAME, vocab_size=6)
+    assert_close(call(model, released.TOKENS), load_file(released.RELEASED / "logits.safetensors")[name])
+
+
+def test_a_fused_layer_that_is_given_another_name_is_saved_whole(tmp_path):
+    apply_lora(model := released.Model(), "kv_einsum", rank=2)
+    for rename, names in [(None, {"k_proj", "v_proj"}), ({"kv_einsum": "kv_proj"}, {"kv_proj"})]:
+        save_peft(model, tmp_path, rename=rename)
+        assert {key.split(".")[-3] for key in load_file(tmp_path / WEIGHTS)} == names
+
+
+def test_an_adapter_that_the_file_cannot_hold_is_not_left_out(tmp_path):
+    model = Holder(up=linear(4, 6), other=nnx.LoRA(4, 2, 6, a_initializer=numpy_init, rngs=nnx.Rngs(0)))
+    apply_lora(model, "up", rank=2)
+    with pytest.raises(ValueError, match=r"other\.lora_a is part of an adapter that has no place"):
+        save_peft(model, tmp_path)
 
 
 def test_dora_a_pickle_and_damaged_files_are_refused(tmp_path):
@@ -270,9 +343,11 @@ def test_dora_a_pickle_and_damaged_files_are_refused(tmp_path):
     assert_refused(folder, "not valid JSON")
     (folder / WEIGHTS).rename(folder / "adapter_model.bin")
     assert_refused(folder, "pickle")
+    (folder / "adapter_model.bin").rename(folder / "adapters.safetensors")
+    assert_refused(folder, "mlx-lm's format")
 
 
-@pytest.mark.parametrize(("step", "number"), [("fsync", 1), ("fsync", 2), ("replace", 1), ("replace", 2)])
+@pytest.mark.parametrize(("step", "number"), [("fsync", 1), ("fsync", 2), *(("replace", n) for n in range(1, 5))])
 def test_a_failed_save_leaves_the_old_files(step, number, tmp_path, monkeypatch):
     folder, model = edited(tmp_path, "patterns"), Holder(layer=linear(4, 6))
     apply_lora(model, rank=2)

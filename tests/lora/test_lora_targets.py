@@ -18,7 +18,6 @@ def multimodal():
         vision_tower=Holder(blocks=(Holder(q_proj=linear(4, 6)),)),
         multi_modal_projector=Holder(linear_1=linear(4, 6)),
         text=Holder(embed=embed(6, 4), layers=blocks, extra={"gate": [linear(4, 6)]}, lm_head=linear(4, 6)),
-        experts=nnx.Einsum("ecd,edf->ecf", (2, 4, 3), kernel_init=numpy_init, rngs=nnx.Rngs(0)),
     )
 
 
@@ -31,6 +30,14 @@ def test_find_leaves_out_embeddings_heads_projectors_and_vision_on_request():
     assert find_lora_targets(model) == []
     assert isinstance(model.vision_tower.blocks[0].q_proj, LoRADense)
     assert isinstance(model.text.extra["gate"][0], LoRADense)
+
+
+def test_weights_that_the_default_targets_pass_over_are_reported():
+    experts = nnx.Einsum("ecd,edf->ecf", (2, 4, 3), kernel_init=numpy_init, rngs=nnx.Rngs(0))
+    model = Holder(up=linear(4, 6), experts=experts, moe=Holder(gate=nnx.Param(normal(0, 2, 4, 3))))
+    with pytest.warns(UserWarning, match=r"cannot adapt experts\.kernel, moe\.gate, so"):
+        assert find_lora_targets(model) == ["up"]
+    apply_lora(model, "up", rank=2)
 
 
 def test_a_head_is_found_by_its_shape():
@@ -158,8 +165,21 @@ def test_adapters_that_were_made_inside_the_vmap_merge():
     assert_close(model.layers.kernel[...], kernel + a[:, 1] @ b[:, 1])
 
 
-def test_a_scan_over_the_parameters_alone_is_refused():
-    layer = LoRADense(jax.tree.map(lambda x: jax.numpy.stack([x, x]), linear(4, 4)), 2)
+def test_a_scan_over_layers_with_one_adapter_each():
+    model = Holder(layers=jax.tree.map(lambda *x: jax.numpy.stack(x), linear(4, 4, 0), linear(4, 4, 1)))
+    apply_lora(model, rank=2, alpha=6)
+    layers, expected = model.layers, HIDDEN
+    layers.lora_b[...] = normal(0, 2, 2, 4)
+    for kernel, bias, a, b in zip(*f64(layers.base.kernel, layers.bias, layers.lora_a, layers.lora_b), strict=True):
+        expected = expected @ (kernel + 3 * a @ b) + bias
+    run = jax.jit(lambda m: jax.lax.scan(lambda x, layer: (layer(x), None), HIDDEN, m.layers)[0])
+    assert_close(run(model), expected)
+    merge_lora(model)
+    assert_close(run(model), expected)
+
+
+def test_a_scan_over_the_parameters_of_a_stack_alone_is_refused():
+    layer = with_adapters(LoRADense(jax.tree.map(lambda x: jax.numpy.stack([x, x]), linear(4, 4)), [2, 2]), 0)
     graphdef, parameters, rest = nnx.split(layer, nnx.Param, ...)
     with pytest.raises(ValueError, match="Scan over all of them"):
         jax.lax.scan(lambda x, own: (nnx.merge(graphdef, own, rest)(x), None), HIDDEN, parameters)
@@ -170,6 +190,52 @@ def test_an_einsum_head_is_a_head():
     assert find_lora_targets(model) == ["up"]
     apply_lora(model, "lm_head", rank=2)
     assert type(model.lm_head) is LoRADense
+
+
+def test_a_head_with_its_own_call_is_called():
+    class Halved(nnx.Embed):
+        def attend(self, query):
+            return super().attend(query) / 2
+
+    model = Holder(lm_head=Halved(6, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0)))
+    apply_lora(model, "lm_head", rank=2)
+    table, a, b = f64(model.lm_head.base.embedding, trained(model).lm_head.lora_a, model.lm_head.lora_b)
+    assert_close(jax.jit(lambda m: m.lm_head.attend(HIDDEN))(model), HIDDEN @ (table.T / 2 + a @ b))
+    with pytest.raises(TypeError, match="lm_head cannot be merged"):
+        merge_lora(model)
+
+
+class Embedder(nnx.Module):
+    def __init__(self):
+        self.input_embedding = nnx.Param(jax.numpy.asarray(normal(0, 6, 4)))
+
+    def encode(self, tokens):
+        return 2 * self.input_embedding[...][tokens]
+
+    def decode(self, hidden):
+        return hidden @ self.input_embedding[...].T
+
+
+@pytest.mark.parametrize("steps", [["embedder", "lm_head"], ["lm_head", "embedder"]], ids=str)
+@pytest.mark.parametrize("merge_each", [False, True])
+def test_an_embedders_two_uses_have_an_adapter_each(steps, merge_each):
+    model = Holder(embedder=Embedder())
+    run = jax.jit(lambda m: [m.embedder.encode(TOKENS), m.embedder.decode(HIDDEN)])
+    tables = dict.fromkeys(steps, f64(model.embedder.input_embedding)[0])
+    for target in steps:
+        apply_lora(model, target, rank=2)
+        layer = model.embedder if target == "embedder" else model.embedder.head
+        layer.lora_a[...], layer.lora_b[...] = a, b = normal(1, *layer.lora_a.shape), normal(2, *layer.lora_b.shape)
+        tables[target] = tables[target] + (a @ b if target == "embedder" else (a @ b).T)
+        if merge_each:
+            merge_lora(model)
+    expected = [2 * tables["embedder"][TOKENS], HIDDEN @ tables["lm_head"].T]
+    assert_close(run(model), expected)
+    if not merge_each:
+        merge_lora(model)
+        assert_close(run(model), expected)
+    with pytest.raises(AttributeError, match="would skip the adapter"):
+        _ = model.embedder.input_embedding
 
 
 def test_only_the_targeted_place_of_a_repeated_layer_is_wrapped():

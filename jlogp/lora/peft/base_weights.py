@@ -7,7 +7,7 @@ from flax import nnx
 
 from jlogp.lora import bases, tables
 from jlogp.lora.layers import LoRALayer
-from jlogp.lora.paths import has_head, replace, sites_of
+from jlogp.lora.paths import find_heads, has_head, replace, sites_of
 from jlogp.lora.peft.config import PeftConfig
 from jlogp.lora.peft.view import ORIGIN, Origin, PeftView, parameters_of
 from jlogp.lora.sharding import parameter_like
@@ -67,7 +67,7 @@ def set_base_weights(model: nnx.Module, weights: Weights) -> None:
             setattr(site.base, attribute, weight)
             continue
         is_adapted = isinstance(site.module, LoRALayer)
-        if site.is_decoder:
+        if path in find_heads(sites):
             untied = with_weight(site.base, weight)
         else:
             table = site.module.base if is_adapted else site.module

@@ -31,7 +31,7 @@ WRAPPED = re.compile(r"\.(?:original_module|modules_to_save(?:\.default)?)(?=\.)
 
 def read_adapter(directory: Path) -> tuple[PeftConfig, dict[str, np.ndarray]]:
     """The configuration, and the tensors by name without PEFT's prefix."""
-    with _locked(directory):
+    with _locked(directory, to_write=False):
         config_file, weights_file = _current_files(directory)
         try:
             fields = json.loads(config_file.read_bytes())
@@ -86,7 +86,7 @@ def write_adapter(directory: Path, fields: Mapping[str, Any], tensors: Mapping[s
     weights = safetensors.numpy.save(named, metadata={"format": "pt"})
     config = (json.dumps(fields, indent=2) + "\n").encode()
     directory.mkdir(parents=True, exist_ok=True)
-    with _locked(directory):
+    with _locked(directory, to_write=True):
         _settle(directory)
         try:
             _swap_in(directory, config, weights)
@@ -122,13 +122,13 @@ def _settle(directory: Path) -> None:
 
 def _move(names: tuple[str, ...], source: Path, target: Path) -> None:
     for name in names:
-        if (source / name).exists():
+        if os.path.lexists(source / name):
             os.replace(source / name, target / name)
 
 
 @contextlib.contextmanager
-def _locked(directory: Path) -> Iterator[None]:
-    """Keeps other saves and loads of this folder waiting, on a system and a file system that can lock it."""
+def _locked(directory: Path, to_write: bool) -> Iterator[None]:
+    """Keeps a save apart from other saves and loads of this folder, on a system and a file system that can lock it."""
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl
@@ -136,5 +136,5 @@ def _locked(directory: Path) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 handle = os.open(directory, os.O_RDONLY)
                 stack.callback(os.close, handle)
-                fcntl.flock(handle, fcntl.LOCK_EX)
+                fcntl.flock(handle, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
         yield

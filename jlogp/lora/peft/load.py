@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 
 from jlogp._logits.layout import VocabLayout
 from jlogp.lora import qwix_lora, tables
-from jlogp.lora.factors import Adapter, check_dropout
+from jlogp.lora.factors import Adapter
 from jlogp.lora.layers import LoadedDropout, LoRAEmbed, LoRALayer
-from jlogp.lora.paths import adapted, replace
+from jlogp.lora.paths import adaptable, adapted, replace
 from jlogp.lora.peft import fused
 from jlogp.lora.peft.base_weights import new_base_weights, set_base_weights
 from jlogp.lora.peft.config import PeftConfig
@@ -61,7 +61,7 @@ def load_peft(
     layers = adapted(view.sites)
     options = {
         "num_adapters": _stack_size(layers, slot, num_adapters),
-        "dropout": check_dropout(config.lora_dropout),
+        "dropout": config.lora_dropout,
         "param_dtype": param_dtype,
         "rngs": nnx.Rngs(0) if rngs is None else rngs,
     }
@@ -73,7 +73,7 @@ def load_peft(
             place = id(site.owner), site.attribute, site.leaf, site.is_decoder
             if place not in made:  # A shared block has one adapter.
                 is_head = _is_head(view, path, factors.get(view.names[path], {}))
-                made[place] = _wrap(path, site.module, is_head, lazy_head, len(adapter.b), **options)
+                made[place] = _wrap(view, path, is_head, lazy_head, len(adapter.b), options)
             layers[path] = wrapped[path] = made[place]
     values = _new_values(layers, adapters, slot)
     base_weights = new_base_weights(view, others, config, shared=slot is not None)
@@ -124,10 +124,12 @@ def _group(tensors: Mapping[str, np.ndarray], config: PeftConfig) -> tuple[dict[
 def _adapters(view: PeftView, factors: Mapping[str, Pair], config: PeftConfig) -> dict[str, Adapter]:
     """The file's adapter for each path of the model, in the layer's shapes."""
     fused_paths = {part: path for path in view.paths.values() for part in view.parts(path) if part not in view.paths}
-    adapters, parts = {}, {}
+    adapters, parts, layers = {}, {}, adaptable(view.sites)
     for name, pair in factors.items():
         path = fused_paths[name] if name in fused_paths else view.path_of(name)
-        is_lookup = tables.is_table(view.sites[path].base) and not _is_head(view, path, pair)
+        if path not in layers:
+            raise TypeError(f"{path} cannot take the adapter: it is a {type(view.sites[path].base).__name__}.")
+        is_lookup = tables.is_table(layers[path]) and not _is_head(view, path, pair)
         keys, settings = EMBED_KEYS if is_lookup else DENSE_KEYS, config.settings(name)
         if set(pair) != set(keys):
             kind = "LoRAEmbed" if is_lookup else "LoRADense"
@@ -152,10 +154,12 @@ def _is_head(view: PeftView, path: str, pair: Pair) -> bool:
     return DENSE_KEYS[0] in pair if is_either else path in view.heads and not isinstance(site.module, LoRAEmbed)
 
 
-def _wrap(*arguments: Any, dropout: float, **options: Any) -> LoRALayer:
-    layer = wrap(*arguments, **options)
-    if dropout and not isinstance(layer, LoRAEmbed):
-        layer.dropout = LoadedDropout(dropout, int(jax.random.bits(options["rngs"]["dropout"]()) >> 1))
+def _wrap(view: PeftView, path: str, is_head: bool, lazy_head: bool, rank: int, options: dict[str, Any]) -> LoRALayer:
+    layer = wrap(path, view.sites[path].module, is_head, lazy_head, rank, **options)
+    if layer.dropout and not layer.num_adapters:
+        layer.dropout = LoadedDropout(layer.dropout.rate, int(jax.random.bits(options["rngs"]["dropout"]()) >> 1))
+    if layer.dropout:
+        layer.dropout.eval()
     return layer
 
 

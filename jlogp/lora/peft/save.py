@@ -100,7 +100,7 @@ def _unpadded(adapter: Adapter) -> Adapter:
     """Padding that is no longer zero, as after an optimiser that adds noise, counts as rank, at the same scale."""
     a, b, settings = adapter
     active = (a != 0).reshape(-1, len(b)).any(0) & (b != 0).reshape(len(b), -1).any(1)
-    return with_rank(adapter, np.arange(max(int(settings[0]), np.flatnonzero(active).max(initial=-1) + 1)))
+    return with_rank(adapter, np.arange(max(int(settings[0]), int(np.flatnonzero(active).max(initial=-1)) + 1)))
 
 
 def _matching(view: PeftView, modules: str | Iterable[str]) -> set[str]:
