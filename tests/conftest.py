@@ -2,10 +2,6 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jlogp._api import call as request
-from jlogp._logits import adapters
-from jlogp._sweep import plan
-
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile(
     "jlogp", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -14,25 +10,14 @@ settings.load_profile("jlogp")
 
 
 @pytest.fixture
-def set_tiles(monkeypatch):
-    """Make small inputs take many tiles: `set_tiles(rows, columns)`, with a CPU's loops or an accelerator's."""
-    platforms = {False: plan.CPU._replace(stash=0), True: plan.ACCELERATOR}
+def compilations():
+    """A list that gains an entry whenever JAX compiles a program."""
+    events = []
 
-    def set_tiles(rows=4, columns=8, accelerator=False):
-        tiny = platforms[accelerator]._replace(
-            rows=(rows, rows),
-            tile=rows * columns,
-            array_block=0,
-            wide_block=0,
-            gathered=0,
-            few_rows=0,
-        )
-        monkeypatch.setattr(plan, "CPU", tiny)
-        monkeypatch.setattr(plan, "ACCELERATOR", tiny)
-        monkeypatch.setattr(plan, "LANES", 1)
-        monkeypatch.setattr(plan, "CHEAP_COPY", 50)
-        monkeypatch.setattr(adapters, "DOWN_BLOCK", rows)
-        request._run_jitted.clear_cache()
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
 
-    yield set_tiles
-    request._run_jitted.clear_cache()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -220,6 +220,7 @@ class LoRAEmbed(LoRALayer, tables.TableWrapper):
     Args:
         vocab_size: The number of tokens in a padded table, or the `VocabLayout` of its rows.
         vocab_axis: The mesh axis that splits the rows. With Explicit axes it is read from the table.
+        vocab_grad: Which gradient goes through `vocab_axis` under `pmap` or `check_vma=False`: "whole" or "jax".
     """
 
     def __init__(
@@ -229,10 +230,15 @@ class LoRAEmbed(LoRALayer, tables.TableWrapper):
         *,
         vocab_size: int | VocabLayout | None = None,
         vocab_axis: str | tuple[str, ...] | None = None,
+        vocab_grad: str | None = None,
         **options: Unpack[Options],
     ):
         inherited = tables.vocabulary_of(base)
-        self.vocabulary = Vocabulary(inherited.size if vocab_size is None else vocab_size, vocab_axis or inherited.axis)
+        self.vocabulary = Vocabulary(
+            inherited.size if vocab_size is None else vocab_size,
+            vocab_axis or inherited.axis,
+            vocab_grad or inherited.grad,
+        )
         tables.check_adaptable(base, self.vocabulary)
         token_count(self.vocabulary.size, weight_of(base).shape[-2])
         super().__init__(base, rank, **options)

@@ -307,7 +307,6 @@ def test_a_new_alpha_reaches_views_and_graphs_made_before_the_load(tmp_path):
         assert_close(call(other.layer, x), call(saved.layer, x))
 
 
-@pytest.mark.skipif(not hasattr(jlogp.LazyLogits, "__array__"), reason="LazyLogits does not convert itself")
 def test_a_head_that_a_load_made_lazy_still_gives_an_array():
     load_peft(model := base(), FIXTURES / "everything")
     assert_close(jax.jit(lambda m: jax.nn.log_softmax(jnp.asarray(m(TOKENS))))(model), EXPECTED["everything"], 1e-4)

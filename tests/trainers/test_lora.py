@@ -11,6 +11,7 @@ import qwix
 from flax import nnx
 from tunix.rl import utils as rl_utils
 
+import jlogp
 from jlogp import lora
 
 ARGUMENTS = models.inputs()
@@ -128,3 +129,22 @@ def test_a_scaled_embedding_in_bfloat16_makes_no_second_table():
     after = encode.lower(model.embedder, tokens).compile()
     np.testing.assert_array_equal(after(model.embedder, tokens), rows, strict=True)
     assert after.memory_analysis().temp_size_in_bytes < before.memory_analysis().temp_size_in_bytes + 50_000
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "ids"), [("gemma", True, None), ("llama3", False, 0), ("qwen3", True, [2, 0])], ids=str
+)
+def test_defer_fuses_an_adapted_head(family, tied, ids):
+    model, tokens = models.build(family, tied=tied), ARGUMENTS[0]
+    model = models.quantised(model) if family == "llama3" else model
+    lora.apply_lora(model, "lm_head", rank=2, num_adapters=3 if np.ndim(ids) else None)
+    adapters.trained(model)
+
+    def summed(model, is_deferred):
+        model = model if ids is None else lora.with_adapters(model, ids)
+        if is_deferred:
+            return jlogp.token_logprobs(jlogp.defer(model)(*ARGUMENTS)[0], tokens).sum()
+        return jnp.take_along_axis(jax.nn.log_softmax(model(*ARGUMENTS)[0]), tokens[..., None], -1).sum()
+
+    run = nnx.jit(nnx.value_and_grad(summed, argnums=nnx.DiffState(0, nnx.LoRAParam)), static_argnums=1)
+    assert_close(jax.tree.leaves(run(model, True)), jax.tree.leaves(run(model, False)))
