@@ -26,7 +26,7 @@ def trained(model, seed=1):
     """Fills every factor with noise, as if by training: padding for lower ranks stays zero."""
     for number, (_, layer) in enumerate(nnx.iter_modules(model)):
         if "lora_a" in vars(layer):
-            ranks = np.asarray(layer.settings[...])[..., 0]
+            ranks = np.asarray(layer.get_settings())[..., 0]
             used = np.arange(layer.lora_a.shape[-1]) < ranks[..., None]
             for which, (factor, axis) in enumerate([(layer.lora_a, -1), (layer.lora_b, ranks.ndim)]):
                 noise = np.moveaxis(0.3 * normal([seed, number, which], *factor.shape), axis, ranks.ndim)
@@ -60,6 +60,14 @@ class Holder(nnx.Module):
     def __init__(self, **children):
         for name, child in children.items():
             setattr(self, name, nnx.data(child))
+
+
+class GemmaEinsum(nnx.Module):
+    def __init__(self, einsum_str, shape):
+        self.einsum_str, self.w = einsum_str, nnx.Param(jnp.asarray(normal(0, *shape)))
+
+    def __call__(self, x):
+        return jnp.einsum(self.einsum_str, x, self.w[...])
 
 
 call = jax.jit(lambda model, *args, **kwargs: model(*args, **kwargs))
