@@ -19,6 +19,7 @@ import jlogp
 from benchmarks import harness, workload
 from benchmarks.harness import MIB, Way
 from benchmarks.workload import Batch
+from jlogp._base.shapes import per_token
 from jlogp.lora import LoRADense, LoRAHead
 
 RANK, ADAPTERS, WIDTH = 16, 32, 4096
@@ -113,13 +114,13 @@ def dense_layers(dtype: jnp.dtype) -> tuple[LoRADense, LoRADense, nnx.LoRALinear
 
 def gathered(layer, x, ids):
     """Each token's own copy of its adapter."""
-    ids = jlogp.shapes.per_token(ids, x.shape[:-1])
+    ids = per_token(ids, x.shape[:-1])
     low = jnp.einsum("btd,btdr->btr", x, layer.lora_a[...][ids])
     return layer.base(x) + jnp.einsum("btr,btrf->btf", low, layer.lora_b[...][ids])
 
 
 def ragged(layer, x, ids):
-    ids = jlogp.shapes.per_token(ids, x.shape[:-1]).ravel()
+    ids = per_token(ids, x.shape[:-1]).ravel()
     order, sizes = jnp.argsort(ids), jnp.bincount(ids, length=ADAPTERS)
     low = jax.lax.ragged_dot(x.reshape(-1, WIDTH)[order], layer.lora_a[...], sizes)
     return layer.base(x) + jax.lax.ragged_dot(low, layer.lora_b[...], sizes)[jnp.argsort(order)].reshape(x.shape)

@@ -98,7 +98,7 @@ def head_logits(
         weights = jax.tree.map(lambda w: w if jnp.promote_types(w.dtype, dtype) == dtype else w.astype(dtype), weights)
     if adapters is None:
         return lazy_logits(hidden, **weights, **options)
-    a, b, settings, ids = _only_chosen(adapters) if _is_sparse(adapters) else adapters
+    a, b, settings, ids = adapters
     lora = LoRAWeights(a, b, scale_of(settings), ids, inputs=dropout(hidden) if dropout else None)
     return lazy_logits(hidden, **weights, **options, lora=lora)
 
