@@ -18,7 +18,7 @@ from jlogp._backends.xla import Xla, plan
 # Each cell's arguments to differentiate, and the fewest head matmuls that it could take.
 CELLS = {"forward": ((), 1), "frozen": ((0,), 2), "trained": ((0, 1), 4), "loss": ((0, 1), 3)}
 KERNEL_TILINGS = [{"cluster": 1}, {"stages": 3}, {"band": 4}, {"band": 16}, {"columns": 128, "stages": 6}]
-XLA_TILES = [{"tile": 2**25}, {"tile": 2**27}, {"rows": (2048, 4096)}, {"one_read": False}]
+XLA_TILES = [{"tile": 2**26}, {"rows": (512, 512)}, {"rows": (2048, 2048), "tile": 2**29}, {"one_read": False}]
 CHUNK_ROWS = (1024, 4096)
 
 

@@ -1,6 +1,7 @@
-"""LoRA layers, all of rank 16. The cells:
+"""LoRA layers, of rank 16 unless a cell says otherwise. The cells:
 
 head/{logprobs,loss}                  an adapter on a frozen head, with its gradients, against the plain formula
+head/stack                            4 sequences against a stack of 32 adapters of rank 32, and against one of 4
 single/{long,decode}/{forward,grad}   LoRADense against nnx.LoRALinear, at 4096 x 4096
 mixed/{long,packed,decode...}/...     32 adapters in one batch at 4096 x 4096, against one adapter and other ways to mix
 memory                                the head cells' scratch memory at D 2304 and V 256,000, by compiling only
@@ -126,6 +127,19 @@ def ragged(layer, x, ids):
     return layer.base(x) + jax.lax.ragged_dot(low, layer.lora_b[...], sizes)[jnp.argsort(order)].reshape(x.shape)
 
 
+def stack_ways(batch: Batch) -> dict[str, Way]:
+    def total(hidden, a, b, table, ids):
+        logits = jlogp.lazy_logits(hidden, embedding=table, lora=jlogp.LoRAWeights(a, b, 1.0, ids))
+        return jlogp.token_logprobs(logits, batch.labels[: 4 * hidden.shape[1]].reshape(4, -1)).sum()
+
+    hidden = batch.hidden[: batch.tokens // 4 * 4].reshape(4, -1, batch.width)
+    a, b = noise(1, (32, batch.width, 32), hidden.dtype, 0.03), noise(2, (32, 32, batch.vocab), hidden.dtype, 0.1)
+    return {
+        name: Way(total, hidden, a[:slots], b[:slots], batch.embedding, jnp.arange(4))
+        for name, slots in {"jlogp": 32, "4 slots": 4}.items()
+    }
+
+
 def single_ways(dtype: jnp.dtype, name: str, grad: bool) -> dict[str, Way]:
     (_, single, flax), x = dense_layers(dtype), noise(3, (*BATCHES[name][0], WIDTH), dtype)
     layers = {"jlogp": single, "nnx.LoRALinear": flax}
@@ -147,6 +161,8 @@ def cells(flags) -> Iterator[tuple[str, Callable[[], dict[str, Way]]]]:
     for shape, call in itertools.product(flags.shape, HEAD_CALLS):
         name = f"head/{call}/{'x'.join(map(str, shape))}"
         yield name, functools.partial(head_ways, Batch(*shape, flags.dtype), flags.layout, call)
+    for shape in flags.shape:
+        yield f"head/stack/{'x'.join(map(str, shape))}", functools.partial(stack_ways, Batch(*shape, flags.dtype))
     for name in ("long", "decode"):
         for mode, grad in modes.items():
             yield f"single/{name}/{mode}", functools.partial(single_ways, dtype, name, grad)

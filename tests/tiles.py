@@ -12,6 +12,7 @@ def tiny(rows=4, columns=8, platform=plan.CPU):
         kept_block=0,
         gathered=0,
         function_block=0,
+        gradient_rows=None,
         few_rows=0,
         lanes=1,
     )

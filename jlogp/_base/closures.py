@@ -28,7 +28,7 @@ class Program:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Program) or self._results != other._results:
             return False
-        return self.jaxpr is other.jaxpr or _structure(self.jaxpr) == _structure(other.jaxpr)
+        return self.jaxpr is other.jaxpr or structure(self.jaxpr) == structure(other.jaxpr)
 
     def __hash__(self) -> int:
         return hash((self._results, len(self.jaxpr.eqns)))
@@ -67,11 +67,12 @@ def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
 
 call_jitted = jax.jit(Closure.__call__)
 
+_DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy")
 _STRUCTURES: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
-def _structure(jaxpr: Any, with_rules: bool = True) -> Any:
-    """A value that is equal for jaxprs that do the same, and have the same derivatives."""
+def structure(jaxpr: Any, with_rules: bool = True) -> Any:
+    """A value that is equal for jaxprs that do the same and, `with_rules`, have the same derivatives."""
     if with_rules and jaxpr in _STRUCTURES:
         return _STRUCTURES[jaxpr]
     numbers: dict[Any, Any] = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
@@ -81,7 +82,7 @@ def _structure(jaxpr: Any, with_rules: bool = True) -> Any:
 
     steps: list[Any] = [[var.aval for var in numbers]]
     for eqn in jaxpr.eqns:
-        steps.append((eqn.primitive, _parameters(eqn, with_rules), list(map(name, eqn.invars))))
+        steps.append((eqn.primitive, eqn.ctx, _parameters(eqn, with_rules), list(map(name, eqn.invars))))
         numbers |= {var: (len(steps), i) for i, var in enumerate(eqn.outvars)}
     steps.append(list(map(name, jaxpr.outvars)))
     return _STRUCTURES.setdefault(jaxpr, steps) if with_rules else steps
@@ -89,17 +90,20 @@ def _structure(jaxpr: Any, with_rules: bool = True) -> Any:
 
 def _parameters(eqn: JaxprEqn, with_rules: bool) -> Any:
     def comparable(x: Any, with_rules: bool) -> Any:
-        if isinstance(x, tuple):
+        if type(x) in (tuple, list):
             return [comparable(part, with_rules) for part in x]
         if not hasattr(x, "eqns"):
             return x
         scope = Scope(x)
-        return _structure(scope.jaxpr, with_rules), list(map(_Same, scope.consts))
+        return structure(scope.jaxpr, with_rules), [
+            _Same(c) if isinstance(c, Array | jax.Ref) else np.asarray(c).tobytes() for c in scope.consts
+        ]
 
-    if eqn.primitive.name != "custom_jvp_call":
-        return {key: comparable(x, with_rules) for key, x in eqn.params.items()}
+    is_custom = eqn.primitive.name == "custom_jvp_call"
+    left_out = () if with_rules and not is_custom else _DERIVATIVE_RULES
+    parameters = {key: comparable(x, with_rules) for key, x in eqn.params.items() if key not in left_out}
     # The rule is a new Python function at every trace, so what it does is compared. It may call its own function.
-    return comparable(eqn.params["call_jaxpr"], with_rules), with_rules and comparable(linearised(eqn), False)
+    return parameters, with_rules and is_custom and comparable(linearised(eqn), False)
 
 
 @dataclasses.dataclass(eq=False)

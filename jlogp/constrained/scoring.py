@@ -49,6 +49,7 @@ def score_options(
     lanes: int | None = None,
     vocab_size: int | VocabLayout | None = None,
     vocab_axis: Hashable = None,
+    vocab_grad: str | None = None,
 ) -> Array:
     """The log-prob, over the whole vocabulary, that the model writes each option and then any of the end tokens.
 
@@ -61,6 +62,7 @@ def score_options(
         lanes: How many branches of the trie run at once under `jax.vmap`, each with its own copy of the state.
         vocab_size: As for `generate`.
         vocab_axis: As for `generate`.
+        vocab_grad: As for `token_logprobs`.
 
     Returns:
         Log-probs `[B, options]`.
@@ -78,7 +80,7 @@ def score_options(
         >>> [round(p, 4) for p in jnp.exp(scores[0]).tolist()]
         [0.5, 0.25]
     """
-    head = Head(vocab_size, vocab_axis)
+    head = Head(vocab_size, vocab_axis, vocab_grad)
     check_inputs(logits, trie, head)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trie)):
         raise TypeError("score_options plans its walk from the trie's values: close over the trie, do not trace it")

@@ -34,7 +34,7 @@ class Hopper(Xla):
     """A `Backend`. Forward mode and the gradient of gathered columns stay with XLA."""
 
     # Tiles in device memory are bf16. A whole block of rows takes 512 MiB at most.
-    budget: plan.Budget = plan.GPU._replace(rows=(512, 2048), wide_block=2**28)  # noqa: RUF009
+    budget: plan.Budget = plan.GPU._replace(rows=(512, 2048), tile=2**26, gradient_rows=None, wide_block=2**28)  # noqa: RUF009
     tiling: Tiling = Tiling()  # noqa: RUF009
 
     def check(self, spec: Spec, batch: Batch) -> None:

@@ -22,6 +22,7 @@ class Budget(NamedTuple):
     wide_block: int  # A block of whole rows that come from a matmul.
     kept_block: int  # A block of whole rows that is kept from the forward pass for its gradient.
     gathered: int  # Elements of the head gathered for one block of rows.
+    gradient_rows: tuple[int, int] | None = None  # Replaces `rows` where a window's gradient is summed.
     function_block: int = 2**24  # A block of a head function's logits. It is chosen before the platform is known.
     few_rows: int = 0  # A call with at most this many tokens may run as one tile, with no loop.
     one_read: bool = False  # Whether tiles are too large for a cache, so that to read one twice takes twice as long.
@@ -42,14 +43,15 @@ CPU = Budget(
 )
 # Few large matmuls, since a loop of run-time length costs a GPU a round trip to the host at every step.
 GPU = Budget(
-    rows=(1024, 2048),
-    tile=2**26,
+    rows=(1024, 1024),
+    tile=5 * 2**25,
     window=2**27,
     gradient_window=2**26,
     array_block=2**26,
     wide_block=2**27,
     kept_block=2**28,
     gathered=2**25,
+    gradient_rows=(1024, 4096),
     one_read=True,
 )
 TPU = GPU._replace(one_read=False)
@@ -67,10 +69,11 @@ def tiles(budget: Budget, batch: Batch, *, whole_rows: bool = False, head_grad: 
         )
     if is_one_tile(budget, batch, head_grad=head_grad):
         return Plan(tokens, size)
-    least, most = budget.rows
+    least, most = (budget.gradient_rows or budget.rows) if head_grad else budget.rows
     rows = equal_blocks(_block(min(tokens // 4, most), least=least), tokens)
     columns = min(budget.tile // rows, (budget.gradient_window if head_grad else budget.window) // max(depth, 1))
-    if columns >= size:
+    is_copied = head_grad or batch.padding is not None or any(head.derives_matrix for head in batch.heads)
+    if columns >= size or (rows * size <= budget.tile and not is_copied):
         return Plan(rows, size)
     # Windows of equal width leave the least overlap.
     return Plan(rows, min(_even(size, max(columns // budget.lanes, 1) * budget.lanes, budget.lanes), size))
@@ -79,7 +82,9 @@ def tiles(budget: Budget, batch: Batch, *, whole_rows: bool = False, head_grad: 
 def is_one_tile(budget: Budget, batch: Batch, *, head_grad: bool) -> bool:
     """In one tile the head is not copied, and XLA shares the logits among all the sweeps of a call."""
     is_narrow = any(x.itemsize < 4 and not role.tokens and role.vocab for x, role in parts(batch.heads))
-    is_few = batch.rows <= max(budget.rows[0], budget.few_rows) and batch.rows * batch.columns <= 8 * budget.tile
+    is_few = batch.rows <= max(budget.rows[0], budget.few_rows) and batch.rows * batch.columns <= budget.tile * (
+        8 if budget.few_rows else 1
+    )
     is_copied = (head_grad and is_narrow) or any(head.derives_matrix for head in batch.heads)
     return is_few and not (is_copied and _depth(batch) * batch.columns > budget.window)
 
