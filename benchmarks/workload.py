@@ -1,4 +1,4 @@
-"""What the `core` and `step` suites share: their inputs, their flags, and how a cell is run and shown."""
+"""What the `core`, `step` and `sampling` suites share: their inputs, their flags, and how a cell is run and shown."""
 
 import argparse
 import dataclasses
@@ -97,18 +97,18 @@ def matmul_limit(batch: Batch, matmuls: int, live: str) -> float:
     return matmuls * int(batch.mask(live).sum()) * batch.vocab / 2048**2
 
 
-def parse(description: str, argv: list[str]) -> argparse.Namespace:
+def parse(description: str, argv: list[str], shape: tuple[int, int, int] = MAIN_SHAPE) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--cells", nargs="+", default=[""], metavar="GLOB", help="run the cells whose names start so; default: all")
     add("--peers", nargs="*", default=peers.JAX_PEERS, metavar="GLOB", help=f"of {peers.JAX_PEERS} and torch")
-    add("--shape", nargs=3, type=int, action="append", metavar=("TOKENS", "D", "V"), help=f"default: {MAIN_SHAPE}")
+    add("--shape", nargs=3, type=int, action="append", metavar=("TOKENS", "D", "V"), help=f"default: {shape}")
     add("--untuned", dest="shape", action="store_const", const=UNTUNED_SHAPES, help=f"use {UNTUNED_SHAPES}")
     add("--dtype", choices=DTYPES, default="bf16", help="of the hidden states and the head")
     add("--layout", choices=peers.LAYOUTS, default="embedding", help="of jlogp's head; a peer gets its best")
     add("--rounds", type=int, default=5)
     flags = parser.parse_args(argv)
-    flags.shape = flags.shape or [MAIN_SHAPE]
+    flags.shape = flags.shape or [shape]
     print(harness.machine())
     return flags
 

@@ -37,6 +37,8 @@ def test_exactly_half_is_masked(tokens):
         ("step", "loss/half", "scan-fused/256 kernel"),
         ("step", "kl/forward/half", "scan/256 kernel"),
         ("step", "top/array/half", "plain"),
+        ("sampling", "decode/1/f32/min_p", "plain"),
+        ("sampling", "allowed/lazy/forward", "plain-call"),
     ],
 )
 def test_cells_run_and_agree_with_a_peer(suite, cell, peer, capsys):
