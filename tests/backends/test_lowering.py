@@ -25,6 +25,9 @@ CALLS = {
     "token_stats": lambda z, **o: jlogp.token_stats(z, ids(), **o),
     "token_loss": lambda z, **o: jlogp.token_loss(lambda s: -jnp.exp(s.logprobs), z, ids(), **o)[0],
     "support": lambda z, **o: jlogp.token_logprobs(z, ids(), support=ids(8), **o),
+    "token_entropy": lambda z, **o: jlogp.token_entropy(z, **o),
+    "min_p": lambda z, **o: jlogp.sample_tokens(jax.random.key(0), z, top_p=0.9, min_p=0.1, **o).logprobs,
+    "allowed": lambda z, **o: jlogp.token_logprobs(z, ids(), allowed=ids(VOCAB // 32), **o),
     "gather_logprobs": lambda z, **o: jlogp.gather_logprobs(z, ids(8), **o),
     "top_logprobs": lambda z, **o: jlogp.top_logprobs(z, 8, **o)[0],
     "sample_tokens": lambda z, **o: jlogp.sample_tokens(jax.random.key(0), z, **o).logprobs,
@@ -55,7 +58,14 @@ def lowered(program, platforms=("cuda", "tpu")):
 
 
 def test_every_function_of_logits_is_listed():
-    others = {"lazy_logits", "next_token_labels", "reset_position_ids", "segment_ids_from_positions", "sum_per_segment"}
+    others = {
+        "defer",
+        "lazy_logits",
+        "next_token_labels",
+        "reset_position_ids",
+        "segment_ids_from_positions",
+        "sum_per_segment",
+    }
     assert {name for name in jlogp.__all__ if name.islower()} - others <= CALLS.keys()
 
 
@@ -142,7 +152,7 @@ def test_the_kernel_under_transforms():
 
 @pytest.mark.parametrize("name", sorted(CALLS.keys() - KERNEL_CALLS) if HAS_KERNEL else CALLS)
 def test_the_kernel_is_never_quietly_replaced(name):
-    cause = "one distribution|one given token" if HAS_KERNEL else "jax 0.11.2 or later"
+    cause = "one distribution|one given token|allowed" if HAS_KERNEL else "jax 0.11.2 or later"
     with pytest.raises(ValueError, match=f'implementation="mosaic_gpu" cannot run this call: .*({cause})'):
         traced(lambda h, w: CALLS[name](logits("kernel", h, w), implementation="mosaic_gpu"), ())
 
