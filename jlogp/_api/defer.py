@@ -1,6 +1,7 @@
 """Lazy logits from any model."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 
 from jlogp._base.axes import Axes, as_axes
 from jlogp._logits.cutting import Cutter
+from jlogp._logits.heads import innermost, with_innermost
 from jlogp._logits.lazy import LazyLogits
 from jlogp._logits.modules import ModuleCall
 from jlogp._logits.tracing import cut_head
@@ -41,20 +43,27 @@ def defer(fn: Callable[..., Any]) -> Callable[..., Any]:
     def deferred(*args: Any, **kwargs: Any) -> Any:
         call = ModuleCall(fn, *args, **kwargs)
         head, with_logits, cutter = cut_head(call)
-        result, changes = with_logits(LazyLogits(head, vocab_axes=_vocab_axes(cutter, call)))
+        vocab_axes, depth_axes = _shown_axes(cutter, call)
+        head = with_innermost(head, innermost(head).replace(depth_axes=depth_axes))
+        result, changes = with_logits(LazyLogits(head, vocab_axes=vocab_axes))
         call.commit(changes)
         return result
 
     return deferred
 
 
-def _vocab_axes(cutter: Cutter, call: ModuleCall) -> Axes:
-    """The vocabulary's mesh axes, as a sharding constraint, a weight's placement or its annotation shows them."""
-    shown = list(cutter.constraints)
-    for value, view in cutter.leaves:
+def _shown_axes(cutter: Cutter, call: ModuleCall) -> tuple[Axes, Axes]:
+    """The mesh axes that split the vocabulary, and those that split the other dimensions of the largest weight.
+
+    A sharding constraint, a weight's placement or its annotation may show them.
+    """
+    vocab, depth = list(cutter.constraints), []
+    for value, view in sorted(cutter.leaves, key=lambda leaf: -math.prod(leaf[0].shape)):
         role, array = view.role(value.shape), value.constant
         if role.vocab is not None and role.rank == len(value.shape) and array is not None:
             placement = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
             spec = (*getattr(placement, "spec", ()),) or call.annotation(array)
-            shown.append(as_axes((*spec, *[None] * role.rank)[role.rank + role.vocab]))
-    return next(filter(None, shown), ())
+            axes = [as_axes(names) for names in (*spec, *[None] * role.rank)[: role.rank]]
+            vocab.append(axes.pop(role.vocab))
+            depth.append(sum(axes, ()))
+    return next(filter(None, vocab), ()), next(iter(depth), ())

@@ -16,7 +16,7 @@ class ModuleCall:
     def __init__(self, fn: Callable[..., Any], *args: Any, **kwargs: Any):
         self._nnx: Any = sys.modules.get("flax.nnx")  # If nobody has imported it, there is no module.
         while isinstance(fn, functools.partial):
-            fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
+            args, kwargs, fn = (*fn.args, *args), fn.keywords | kwargs, fn.func
         self._method = fn.__func__ if inspect.ismethod(fn) else None
         self._call = fn.__self__ if inspect.ismethod(fn) else fn, args, kwargs
         self._modules = list(filter(self._is_module, jax.tree.leaves(self._call, self._is_module)))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jlogp._base.axes import Axes
 from jlogp._base.shapes import result_dtype
 from jlogp._base.steps import Steps
 from jlogp._logits.heads import STATIC, Factors, Head, Role, as_operand
@@ -38,9 +39,11 @@ class Formula:
 class Traced(Head):
     arrays: tuple[Any, ...]
     formula: Formula = dataclasses.field(metadata=STATIC)
+    # The mesh axes that split the matrix along the hidden size, as the model shows them. They affect speed alone.
+    depth_axes: Axes = dataclasses.field(default=(), metadata=STATIC)
 
     def roles(self) -> Any:
-        return Traced(self.formula.roles, self.formula)
+        return self.replace(arrays=self.formula.roles)
 
     def factors(self, wide: Any = None) -> list[Factors]:
         pairs = []

@@ -17,6 +17,7 @@ from jlogp._logits.head_fn import Function
 from jlogp._logits.heads import Head, Role, innermost, map_parts, parts
 from jlogp._logits.layout import VocabLayout
 from jlogp._logits.tokens import explicit_layout, spread_tokens
+from jlogp._logits.traced import Traced
 from jlogp._mesh import gradients
 from jlogp._mesh.shard import Shard
 from jlogp._sweep.batch import Tokens
@@ -35,6 +36,7 @@ def run_on_mesh(spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
     named = tuple(axis for axis in spec.vocab_axes if axis in free)
     found = [] if spec.vocab_axes else [axes for head in heads if (axes := explicit_layout(head)[1])]
     vocab = found[0] if found else named
+    vocab += () if manual else _borrowed_axes(spec, mesh, heads, vocab)
     token_axes, _ = explicit_layout(heads[0], vocab)
     # Axes that we split ourselves have a `grad` outside, if any.
     spec = _split_over(manual or vocab, spec, mesh).replace(vocab_grad=spec.vocab_grad if manual else "jax")
@@ -70,6 +72,20 @@ def manual_axes(heads: tuple[Head, ...], axes: Axes) -> Axes:
     columns = [x for x, role in parts(heads) if role.vocab is not None]
     columns += [base.closure for base in map(innermost, heads) if isinstance(base, Function)]
     return tuple(axis for axis in manual if axis in varying_axes(columns))
+
+
+def _borrowed_axes(spec: Spec, mesh: AbstractMesh, heads: tuple[Head, ...], vocab: Axes) -> Axes:
+    """The Auto axes that split the heads along the hidden size, as in FSDP, if they had better split the vocabulary.
+
+    Were they to split the tokens, each device would gather its columns of the head whole, and sum their gradient in
+    f32. With few tokens it is cheaper to gather those. A token takes about four times a column's memory.
+    """
+    first, *others = (base.depth_axes if isinstance(base, Traced) else () for base in map(innermost, heads))
+    axes = tuple(a for a in first if a in mesh.auto_axes and a not in vocab and all(a in own for own in others))
+    *shape, columns = heads[0].shape
+    is_cheaper = 4 * math.prod(shape) * axes_size(mesh, vocab) <= columns
+    can_split = columns % axes_size(mesh, vocab + axes) == 0 and not isinstance(spec.vocab_size, VocabLayout)
+    return axes if is_cheaper and can_split else ()
 
 
 def _split_over(axes: Axes, spec: Spec, mesh: AbstractMesh) -> Spec:

@@ -86,6 +86,7 @@ HEADS = {
     "int8 before": lambda p: p["x"] @ (jnp.asarray(CODES) * p["bias"][:, None] / 4).T,
     "int8 after": lambda p: (p["x"] @ jnp.asarray(CODES).T) * p["bias"] / 4,
     "nf4": lambda p: p["x"] @ nibbles(p).T,
+    "flat codes": lambda p: p["x"] @ jax.vmap(lambda i: p["gain"][i])(jnp.asarray(CODES).ravel() & 7).reshape(D, V),
     "flat blocks": lambda p: p["x"] @ (jnp.asarray(CODES).reshape(-1, 4) * p["b"].reshape(-1, 1) / 4).reshape(V, D).T,
     "square blocks": lambda p: p["x"] @ (p["table"] * p["a"][:6].repeat(4, 0).repeat(4, 1)).T,
     "jit and remat": lambda p: jax.jit(jax.checkpoint(lambda p: jnp.sin(normed(p)) @ p["kernel"] * 2))(p),
@@ -118,7 +119,9 @@ def test_values_and_gradients(name):
     )
 
 
-@pytest.mark.parametrize("name", ["int8 before", "nf4", "flat blocks", "square blocks", "merged low rank"])
+@pytest.mark.parametrize(
+    "name", ["int8 before", "nf4", "flat codes", "flat blocks", "square blocks", "merged low rank"]
+)
 def test_no_dequantised_head_is_held(name):
     head = jax.eval_shape(jlogp.defer(HEADS[name]), PARAMS).head
     floats = [x for x, role in parts(head) if x.size >= V * D and not role.tokens and x.dtype == jnp.float32]
@@ -175,6 +178,11 @@ def test_a_bf16_biass_gradient_is_rounded_once():
         (lambda p: jnp.sort(p["x"] @ p["kernel"]) + p["x"] @ p["table"].T, "sort"),
         (lambda p: (p["x"] @ p["kernel"])[..., 1:], "slice"),
         (lambda p: jnp.einsum("btd,bdv->btv", p["x"], p["kernel"].reshape(2, D, -1)), "dot_general"),
+        (lambda p: p["x"] @ p["kernel"] + lax.map(lambda x: x @ p["a"] @ p["b"], p["x"]), "whole from scan"),
+        (
+            lambda p: p["x"][0] @ p["kernel"] + lax.ragged_dot(p["x"][0], p["kernel"][None], jnp.array([T]))[::-1],
+            "rev is applied",
+        ),
         (lambda p: p["x"], "an input"),
     ],
 )
@@ -189,7 +197,7 @@ def test_the_rest_of_the_result_is_kept():
     )
     assert isinstance(logits, jlogp.LazyLogits) and rest["name"] == "a"
     np.testing.assert_array_equal(rest["x"], 2 * PARAMS["x"])
-    with pytest.raises(TypeError, match="floating-point logits.*int32"):
+    with pytest.raises(TypeError, match=r"floating-point logits.*int32"):
         jlogp.defer(lambda: jnp.arange(3))()
 
 
@@ -267,6 +275,20 @@ def test_the_vocabularys_mesh_axis_is_read_from_the_model():
             "tp",
         )
         assert shown(HEADS["tied"], PARAMS) == ()
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "columns"),
+    [(2, {}, V // 4), (4, {}, V // 2), (2, {"vocab_size": jlogp.VocabLayout(V, num_shards=2, padded_size=V)}, V // 2)],
+    ids=["few tokens", "many tokens", "a layout"],
+)
+def test_few_tokens_are_gathered_rather_than_a_head_that_fsdp_splits(rows, options, columns):
+    call = lambda inputs: inputs[0](inputs[1])
+    with jax.set_mesh(jax.make_mesh((2, 2), ("dp", "tp"), (AxisType.Auto,) * 2)):
+        inputs = Model(kernel_metadata={"out_sharding": ("dp", "tp")}).head, PARAMS["x"][0, :rows]
+        ours = stats_and_gradients(functools.partial(jlogp.token_stats, **options), jlogp.defer(call))
+        assert f"f32[{D},{columns}]" in str(ours.trace(inputs).jaxpr)
+        assert_same(ours(inputs), stats_and_gradients(plain_stats, call)(inputs))
 
 
 @pytest.mark.parametrize("stored", ["bfloat16", "float32", "int8"])

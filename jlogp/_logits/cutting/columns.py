@@ -30,6 +30,10 @@ def column_step(builder: Builder, visit: Visit, value: Value, view: Columns) -> 
         eqn.primitive.name == "squeeze" or not eqn.params["dimensions"]
     ):
         return visit(operands[0], view)
+    if _is_lookup(eqn, operands):
+        table, codes = operands
+        lookup = _Lookup(eqn.params["mode"], eqn.params["fill_value"], value.dtype)
+        return builder.add(lookup, visit(table, Shared((math.prod(table.shape),))), visit(codes, view))
     if (op := elementwise_op(eqn)) is not None:
         views = [_before_broadcast(x.shape or (1,) * len(value.shape), value.shape, view) for x in operands]
     elif eqn.primitive.name == "broadcast_in_dim":
@@ -41,7 +45,7 @@ def column_step(builder: Builder, visit: Visit, value: Value, view: Columns) -> 
         return None
     steps = [
         visit(x, own) if own == view else builder.add(spread, visit(x, own))
-        for x, (own, spread) in zip(operands, views, strict=True)  # type: ignore[misc]
+        for x, (own, spread) in zip(operands, filter(None, views), strict=True)
     ]
     return steps[0] if op is None else builder.add(op, *steps)
 
@@ -54,6 +58,27 @@ class Reshape:
 
     def __call__(self, operands: Sequence[Array], wide: Any) -> Array:
         return jnp.reshape(operands[0], self.shape)
+
+
+def _is_lookup(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
+    """Whether it puts one entry of a flat table in the place of each code, so that the order of the codes is kept."""
+    if eqn.primitive.name != "gather" or eqn.params["dimension_numbers"].operand_batching_dims:
+        return False
+    table, codes = operands
+    return len(table.shape) == 1 and codes.shape[-1] == 1 and tuple(eqn.params["slice_sizes"]) == (1,)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lookup:
+    mode: Any
+    fill_value: Any
+    dtype: Any
+
+    def __call__(self, operands: Sequence[Array], wide: Any) -> Array:
+        table, codes = operands
+        table = table.astype(wide) if wide is not None and is_float(self) else table
+        numbers = lax.GatherDimensionNumbers(offset_dims=(), collapsed_slice_dims=(0,), start_index_map=(0,))
+        return lax.gather(table, codes[..., None], numbers, (1,), mode=self.mode, fill_value=self.fill_value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,20 +144,20 @@ class _Along:
 
 def _step_along(builder: Builder, visit: Visit, value: Value, view: Columns) -> int | None:
     eqn, axis = value.eqn, view.axis(value.shape)
-    if eqn is None or axis is None or (axes := _operand_axes(eqn, axis)) is None:
+    if eqn is None or axis is None or (axes := _operand_axes(eqn, value.operands, axis)) is None:
         return None
     params = {key: None if "sharding" in key else x for key, x in eqn.params.items()}
     if eqn.primitive.name == "slice":
-        params["limit_indices"] = _with_columns(params["limit_indices"], axis)
+        params["limit_indices"] = _with_columns(eqn.params["limit_indices"], axis)
     pairs = list(zip(value.operands, axes, strict=True))
     shapes = tuple(_with_columns(x.shape, own) for x, own in pairs)
     steps = [visit(x, Shared(x.shape) if own is None else Columns.along(x.shape, own)) for x, own in pairs]
     return builder.add(_Along(eqn.primitive, tuple(sorted(params.items())), shapes, view, value.dtype), *steps)
 
 
-def _operand_axes(eqn: JaxprEqn, axis: int) -> list[int | None] | None:
+def _operand_axes(eqn: JaxprEqn, operands: Sequence[Value], axis: int) -> list[int | None] | None:
     """Each operand's vocabulary axis, given the result's. None if the equation may mix columns."""
-    params, ranks = eqn.params, [atom.aval.ndim for atom in eqn.invars]
+    params, ranks = eqn.params, [len(x.shape) for x in operands]
     match eqn.primitive.name:
         case "transpose":
             return [params["permutation"][axis]]
@@ -147,7 +172,7 @@ def _operand_axes(eqn: JaxprEqn, axis: int) -> list[int | None] | None:
         case "gather" if (
             not params["dimension_numbers"].offset_dims and not params["dimension_numbers"].operand_batching_dims
         ):
-            return [None, axis]  # It looks codes up in a table.
+            return [None, axis]  # It looks codes up in a table with several axes.
         case "dot_general" if not params["dimension_numbers"][1][0]:
             contracted = params["dimension_numbers"][0]
             side, own = [(i, j) for i in range(2) for j in range(ranks[i]) if j not in contracted[i]][axis]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import JaxprEqn
 
 from jlogp._base.axes import Axes, as_axes, automatic, mesh_of
 from jlogp._base.graph import PLAIN_CALLS, Scope, Value, linearised
@@ -22,6 +23,7 @@ from jlogp._logits.traced import Formula, MatmulSteps, Traced
 
 # Reading through these costs a matmul nothing, since they leave each number as it is.
 _FREE = IDENTITIES | {"reshape", "squeeze", "transpose", "slice"}
+_MATMULS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 
 
 class CannotCutError(ValueError):
@@ -226,15 +228,21 @@ class Cutter:
             is_large = role.tokens and role.vocab
 
             def is_logits(value: Value, is_large: Any = is_large) -> bool:
-                is_product = (
-                    value.eqn and value.eqn.primitive.name == "dot_general" and self.result.shape[-1] in value.shape
-                )
-                return value in self.products or bool(is_large and is_product)
+                is_wide = is_large and self.result.shape[-1] in value.shape
+                return value in self.products or bool(is_wide and value.eqn and _multiplies(value.eqn))
 
             if leaf not in self.operands and any(map(is_logits, leaf.ancestors())):
                 while elementwise_op((leaf := leaf.inlined()).eqn) or _name(leaf) in _FREE | {"broadcast_in_dim"}:
                     leaf = next(x for x in leaf.operands if any(map(is_logits, x.ancestors())))
+                if is_logits(leaf):
+                    raise CannotCutError(f"a term of them comes whole from {_name(leaf)}")
                 raise CannotCutError(f"{_name(leaf)} is applied to the head's result, and needs all of it")
+
+
+def _multiplies(eqn: JaxprEqn) -> bool:
+    """Whether it is a matmul of any kind, or has one in its body, as a loop or a `custom_vjp` may."""
+    params = (x for param in eqn.params.values() for x in (param if isinstance(param, tuple) else (param,)))
+    return eqn.primitive.name in _MATMULS or any(_multiplies(inner) for x in params for inner in getattr(x, "eqns", ()))
 
 
 def _name(value: Value) -> str:
@@ -272,9 +280,10 @@ class _WithRule:
     wiring: tuple[tuple[int, bool], ...]
 
     def __call__(self, operands: Sequence[Array], wide: Any) -> Array:
-        def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
+        def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
             inputs = [(tangents if is_tangent else primals)[i] for i, is_tangent in self.wiring]
-            return list(jnp.broadcast_arrays(*self.steps(inputs, wide)))
+            value, tangent = jnp.broadcast_arrays(*self.steps(inputs, wide))
+            return value, tangent
 
         call = jax.custom_jvp(lambda *primals: jvp(primals, primals)[0])
         call.defjvp(jvp)
