@@ -175,18 +175,20 @@ class _WholeRows:
     spec: Spec
     copies: int
 
-    def in_token_order(self, logits: Array, tile: Batch) -> tuple[Array, Sweeper]:
+    def in_token_order(self, logits: Array, tile: Batch) -> Array:
         sweeper, size = self.kind(self.spec, tile.heads, tile.tokens), self.spec.vocab_size
         z = sweeper.gather(logits)
-        return z[:, size.sharded_to_full[: size.size]] if isinstance(size, VocabLayout) else z[:, :size], sweeper
+        return z[:, size.sharded_to_full[: size.size]] if isinstance(size, VocabLayout) else z[:, :size]
 
 
 class _DrawAboveCutoff(_WholeRows):
     def __call__(self, logits: Array, tile: Batch) -> Choice:
-        z, sweeper = self.in_token_order(logits, tile)
+        z = self.in_token_order(logits, tile)
         cutoff, ids = tile.tokens.extras.cutoff(z), jnp.arange(z.shape[1])[None]
         tokens = _draw_or_take(jnp.where(cutoff.drops(z, ids), -jnp.inf, z), tile.tokens, lambda: z.argmax(axis=1))
-        return Choice(sweeper.columns_of(tokens), cutoff, tokens[:, 0])
+        places = jnp.arange(logits.shape[1], dtype=jnp.int32)[None]
+        columns = jnp.where(tile.bans.token_ids[None] == tokens, places, -1).max(axis=1, keepdims=True)
+        return Choice(columns, cutoff, tokens[:, 0])
 
     def blank(self, rows: int, dtype: Any) -> Choice:
         ids = jnp.zeros(rows, jnp.int32)
@@ -195,7 +197,7 @@ class _DrawAboveCutoff(_WholeRows):
 
 class _ListSupport(_WholeRows):
     def __call__(self, logits: Array, tile: Batch) -> Choice:
-        z, _ = self.in_token_order(logits, tile)
+        z = self.in_token_order(logits, tile)
         z = jnp.where(tile.tokens.extras.drops(z, jnp.arange(z.shape[1])[None]), -jnp.inf, z)
         counts = (z > -jnp.inf).sum(axis=1, keepdims=True)
 

@@ -91,6 +91,7 @@ def _lower(body: Callable[..., Any], platform: str | None, context: Any, *operan
             return jax.tree.leaves(body(spec, zeros, batch, *others) if batch.rows else zeros)
 
     # The types have been checked by now. Without them, no loop has to mark its carry as varying over the mesh.
+    # That holds as long as a body lets no result depend on `axis_index`, other than through a `psum`.
     plain = [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in context.avals_in]
     whole = functools.partial(_over_mapped_axes, run, call) if spec.mapped_axes else functools.partial(run, call.like)
     return mlir.lower_fun(whole, multiple_results=True)(context.replace(avals_in=plain), *operands)

@@ -104,11 +104,11 @@ class Sweeper:
     def take(self, ids: Array) -> Array:
         """The final logits of `ids [N, K]`, at the cost of those columns alone where that is less."""
         local, _ = self._sweep(self.spec, ids, None)
-        return self._total(Summary((), jnp.where(self.columns_of(ids) >= 0, local.picked, 0)), ids).picked
+        return self._total(Summary((), jnp.where(self._columns_of(ids) >= 0, local.picked, 0)), ids).picked
 
     def _sweep(self, spec: Spec, ids: Array | None, extras: Any, *, constant: bool = False) -> tuple[Summary, Array]:
         heads, (live, temperature, *_), bans = self.heads, self.tokens, None
-        ids = None if ids is None else self.columns_of(ids)
+        ids = None if ids is None else self._columns_of(ids)
         if temperature is not None:
             # As a compile-time constant it would be folded into the soft-cap, and change the last bit.
             positive = jnp.maximum(temperature.astype(self.dtype), COLDEST)
@@ -176,7 +176,7 @@ class Sweeper:
             return jnp.asarray(size.token_ids).at[columns].get(mode="fill", fill_value=-1)
         return jnp.where(columns < size, columns, -1)
 
-    def columns_of(self, ids: Array) -> Array:
+    def _columns_of(self, ids: Array) -> Array:
         """The column of each token on this device; -1 if it has none."""
         size = self.spec.vocab_size
         columns = jnp.asarray(size.sharded_to_full).at[ids].get(mode="clip") if isinstance(size, VocabLayout) else ids

@@ -4,6 +4,7 @@ Those arrays become the parts of a `Traced` head, and the equations on the way b
 then gives one tile of the logits. All that comes before the parts runs as the function wrote it.
 """
 
-from jlogp._logits.cutting.logits import CannotCutError, Cutter
+from jlogp._logits.cutting.check import CannotCutError
+from jlogp._logits.cutting.logits import Cutter
 
 __all__ = ["CannotCutError", "Cutter"]

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 
 from jlogp._base.graph import Value
 from jlogp._base.shapes import Shape, is_float

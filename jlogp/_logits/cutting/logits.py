@@ -1,6 +1,5 @@
 """The walk back from the logits to the matmuls, through the values that have both token axes and a vocabulary axis."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -9,26 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn
 
 from jlogp._base.axes import Axes, as_axes, automatic, mesh_of
 from jlogp._base.graph import PLAIN_CALLS, Scope, Value, linearised
 from jlogp._base.shapes import is_float
-from jlogp._base.steps import IDENTITIES, Builder, Cast, Steps, elementwise_op
+from jlogp._base.steps import Builder, Cast, elementwise_op
 from jlogp._logits.cutting import views
+from jlogp._logits.cutting.check import FREE, CannotCutError, check_leaves, operation
 from jlogp._logits.cutting.columns import Reshape, column_step
+from jlogp._logits.cutting.matmuls import AsMatrix, Product, WithRule
 from jlogp._logits.cutting.views import Columns, Logits, Move, Rows, Shared, View, without
-from jlogp._logits.heads import Adjusted, Factors, Head, as_operand
+from jlogp._logits.heads import Adjusted, Head
 from jlogp._logits.traced import Formula, MatmulSteps, Traced
-
-# Reading through these costs a matmul nothing, since they leave each number as it is.
-_FREE = IDENTITIES | {"reshape", "squeeze", "transpose", "slice"}
-_MATMULS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
-
-
-class CannotCutError(ValueError):
-    def __init__(self, cause: str):
-        super().__init__(f"the logits cannot be computed a few columns at a time: {cause}")
 
 
 class Cutter:
@@ -47,7 +38,7 @@ class Cutter:
         self.visit = functools.cache(self._visit)
         self.output = self.visit(result, view or Logits(len(result.shape) - 1, ()))
         if not in_rule:
-            self._check()
+            check_leaves(self.leaves, self.products, self.operands, result.shape[-1])
 
     @property
     def leaves(self) -> list[tuple[Value, View]]:
@@ -62,7 +53,7 @@ class Cutter:
     def head(self, arrays: Sequence[Array]) -> Head:
         """The head, given the arrays of `values`."""
         given, mesh = dict(zip(self.values, arrays, strict=True)), mesh_of(arrays)
-        token_spec = jax.P(*self.result.atom.aval.sharding.spec[:-1])
+        *token_axes, vocab_axes = self.result.atom.aval.sharding.spec
 
         def part(value: Value, view: View) -> Array:
             x, role = given[value], view.role(value.shape)
@@ -70,13 +61,7 @@ class Cutter:
                 return x
             if not mesh.explicit_axes:
                 return view.part(x, given.__getitem__)
-            spec = (
-                token_spec
-                if role.tokens
-                else jax.P(None, self.result.atom.aval.sharding.spec[-1])
-                if role.vocab
-                else jax.P()
-            )
+            spec = jax.P(*token_axes) if role.tokens else jax.P(None, vocab_axes) if role.vocab else jax.P()
             return automatic(lambda x: view.part(x, given.__getitem__), mesh, spec, jnp.asarray(x))
 
         roles = tuple(view.role(value.shape) for value, view in self.leaves)
@@ -96,7 +81,7 @@ class Cutter:
             return self._logit_step(inner, view)
         if isinstance(view, Columns):
             step = column_step(self.builder, self.visit, inner, view)
-            self.derives_matrix |= step is not None and name not in _FREE and view.before * view.after > 1
+            self.derives_matrix |= step is not None and name not in FREE and view.before * view.after > 1
             if step is not None:
                 return step
             leaf = self.builder.input((inner, view))
@@ -172,23 +157,20 @@ class Cutter:
             matrix, axis = inner.operands[0], inner.eqn.params["permutation"][axis]
         columns = Columns.along(matrix.shape, axis)
         vocab, right = -2 if columns.before == 1 else -1, self.visit(matrix, columns)
-        right = self.builder.add(_AsMatrix(vocab, depth), right)
+        right = self.builder.add(AsMatrix(vocab, depth), right)
         precision = value.eqn.params["precision"]
         self.products.add(value)
         self.operands.add(rows)
         if self.in_rule:
-            return self.builder.add(Cast(value.dtype), self.builder.add(_Product(vocab, precision), left, right))
+            return self.builder.add(Cast(value.dtype), self.builder.add(Product(vocab, precision), left, right))
         self.matmuls.append(MatmulSteps(left, right, vocab, precision))
         return self.builder.add(Cast(value.dtype), self.builder.add(-len(self.matmuls)))
 
     def _with_rule(self, value: Value, view: Logits) -> int:
         """A `custom_jvp` round a matmul. Its JVP is cut as well, so that the derivative is the rule's."""
         assert value.eqn is not None
-        scope, operands, count = (
-            Scope(linearised(value.eqn), calls=PLAIN_CALLS | {"custom_jvp_call"}),
-            value.operands,
-            len(value.eqn.outvars),
-        )
+        scope = Scope(linearised(value.eqn), calls=PLAIN_CALLS | {"custom_jvp_call"})
+        operands, count = value.operands, len(value.eqn.outvars)
         owners = [*range(len(operands)), *(i for i, x in enumerate(operands) if is_float(x))]
         outputs = scope.outputs[value.eqn.outvars.index(value.atom) :: count]
         rule = Cutter(outputs[0], view, in_rule=True)
@@ -201,11 +183,11 @@ class Cutter:
                 place = scope.inputs.index(leaf)
                 wiring.append((inputs.input((operands[owners[place]], own)), place >= len(operands)))
             else:
-                raise CannotCutError(f"a custom_jvp round its matmul also holds {_name(leaf)}; move that out of it")
+                raise CannotCutError(f"a custom_jvp round its matmul also holds {operation(leaf)}; move that out of it")
         self.products.add(value)
         self.derives_matrix |= rule.derives_matrix
         leaves = (self._operand_of_rule(*leaf) for leaf in inputs.inputs)
-        return self.builder.add(_WithRule(steps, tuple(wiring)), *leaves)
+        return self.builder.add(WithRule(steps, tuple(wiring)), *leaves)
 
     def _operand_of_rule(self, value: Value, view: View) -> int:
         if isinstance(view, Rows):
@@ -218,73 +200,3 @@ class Cutter:
         spec = getattr(value.eqn.params.get("sharding") or value.eqn.params.get("dst_sharding"), "spec", ())
         if axis is not None and axis < len(spec) and spec[axis] is not jax.P.UNCONSTRAINED:
             self.constraints.append(as_axes(spec[axis]))
-
-    def _check(self) -> None:
-        """No part may need the whole logits to be computed first."""
-        roles = [view.role(value.shape) for value, view in self.leaves]
-        if not self.products or not any(role.vocab for role in roles):
-            raise CannotCutError(f"they come from {_name(self.leaves[0][0])}, where a matmul by the head was expected")
-        for (leaf, _), role in zip(self.leaves, roles, strict=True):
-            is_large = role.tokens and role.vocab
-
-            def is_logits(value: Value, is_large: Any = is_large) -> bool:
-                is_wide = is_large and self.result.shape[-1] in value.shape
-                return value in self.products or bool(is_wide and value.eqn and _multiplies(value.eqn))
-
-            if leaf not in self.operands and any(map(is_logits, leaf.ancestors())):
-                while elementwise_op((leaf := leaf.inlined()).eqn) or _name(leaf) in _FREE | {"broadcast_in_dim"}:
-                    leaf = next(x for x in leaf.operands if any(map(is_logits, x.ancestors())))
-                if is_logits(leaf):
-                    raise CannotCutError(f"a term of them comes whole from {_name(leaf)}")
-                raise CannotCutError(f"{_name(leaf)} is applied to the head's result, and needs all of it")
-
-
-def _multiplies(eqn: JaxprEqn) -> bool:
-    """Whether it is a matmul of any kind, or has one in its body, as a loop or a `custom_vjp` may."""
-    params = (x for param in eqn.params.values() for x in (param if isinstance(param, tuple) else (param,)))
-    return eqn.primitive.name in _MATMULS or any(_multiplies(inner) for x in params for inner in getattr(x, "eqns", ()))
-
-
-def _name(value: Value) -> str:
-    eqn = value.inlined().eqn
-    return "an input" if eqn is None else eqn.primitive.name
-
-
-@dataclasses.dataclass(frozen=True)
-class _AsMatrix:
-    """From `[before, C, after]` to the right operand of `Factors`."""
-
-    vocab: int
-    depth: int
-
-    def __call__(self, operands: Sequence[Array], wide: Any) -> Array:
-        (x,) = operands
-        return x.reshape(-1, self.depth) if self.vocab == -2 else x.swapaxes(1, 2).reshape(self.depth, -1)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Product:
-    vocab: int
-    precision: Any
-
-    def __call__(self, operands: Sequence[Array], wide: Any) -> Array:
-        left, right = map(as_operand, operands)
-        return Factors(left, right, self.vocab, self.precision).product(wide or jnp.float32)
-
-
-@dataclasses.dataclass(frozen=True)
-class _WithRule:
-    """`steps` give a value and its tangent. `wiring` has each input's operand, and whether it is that one's tangent."""
-
-    steps: Steps
-    wiring: tuple[tuple[int, bool], ...]
-
-    def __call__(self, operands: Sequence[Array], wide: Any) -> Array:
-        def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-            inputs = [(tangents if is_tangent else primals)[i] for i, is_tangent in self.wiring]
-            value, tangent = jnp.broadcast_arrays(*self.steps(inputs, wide))
-            return value, tangent
-
-        call: Any = jax.custom_jvp(lambda *primals: jvp(primals, primals)[0])
-        call.defjvp(jvp)
-        return call(*(x.astype(wide) if is_float(x) else x for x in operands))
