@@ -207,7 +207,14 @@ def _vocab_size(given: int | VocabLayout | None, logits: Iterable[Any]) -> int |
     own = {x.vocab_size for x in logits if isinstance(x, LazyLogits)} - {None}
     if given is None and len(own) > 1:
         raise ValueError(f"the logits were made with different values of vocab_size: {own}")
-    return next(iter(own), None) if given is None else given
+    size = next(iter(own), None) if given is None else given
+    is_one_sided = given is None and any(getattr(x, "vocab_size", None) is None for x in logits)
+    if is_one_sided and isinstance(size, VocabLayout) and size.size == size.columns:
+        raise ValueError(
+            "only one of the logits has a VocabLayout, and the other may be in its column order or in token order. "
+            "Pass vocab_size= if both are in column order, or else materialize both"
+        )
+    return size
 
 
 def _mask(mask: ArrayLike | None, shape: Shape) -> Any:

@@ -42,7 +42,10 @@ def defer(fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn, updated=())
     def deferred(*args: Any, **kwargs: Any) -> Any:
         call = ModuleCall(fn, *args, **kwargs)
-        head, with_logits, cutter = cut_head(call)
+        try:
+            head, with_logits, cutter = cut_head(lambda: _unless_lazy(call()))
+        except _AlreadyLazyError:
+            return fn(*args, **kwargs)
         vocab_axes, depth_axes = _shown_axes(cutter, call)
         head = with_innermost(head, innermost(head).replace(depth_axes=depth_axes))
         result, changes = with_logits(LazyLogits(head, vocab_axes=vocab_axes))
@@ -50,6 +53,16 @@ def defer(fn: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return deferred
+
+
+class _AlreadyLazyError(Exception):
+    """Ends the trace of a function that needs no deferring, such as a model with a `LoRAHead`."""
+
+
+def _unless_lazy(result: Any) -> Any:
+    if isinstance(next(iter(jax.tree.leaves(result, lambda x: isinstance(x, LazyLogits))), None), LazyLogits):
+        raise _AlreadyLazyError
+    return result
 
 
 def _shown_axes(cutter: Cutter, call: ModuleCall) -> tuple[Axes, Axes]:

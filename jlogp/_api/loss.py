@@ -74,8 +74,8 @@ def _spread(call: Call, extras: Any, spec: jax.P) -> tuple[Array, Any]:
     def spread(live: Array, extras: Any) -> tuple[Array, Any]:
         live, extras = spread_tokens((live, extras), call.shape)
         # An ignored token's value stays, as a divisor must, unless it is not finite.
-        finite = lambda x: jnp.where(jnp.isfinite(x), x, 0)  # noqa: E731
-        return live, jax.tree.map(lambda x: _constant_unless(live, x, finite(x)) if is_float(x) else x, extras)
+        keep = lambda x: jnp.where(where_rows(live, jnp.ones_like(x, bool), jnp.isfinite(x)), x, 0)  # noqa: E731
+        return live, jax.tree.map(lambda x: keep(x) if is_float(x) else x, extras)
 
     arrays = replicated((live_tokens(call.tokens).live, extras), manual_axes(call.heads, call.spec.vocab_axes))
     return automatic(spread, mesh_of(call), spec, *arrays)
@@ -92,8 +92,8 @@ def _total(call: Call, losses: Closure, live: Array) -> tuple[Array, TokenStats]
         found = scope.run([*losses.captured, *stats], values)[1]
         return automatic(lambda found: [jnp.broadcast_to(x, call.shape) for x in found], mesh, spec, found)
 
-    if any(value.ancestors().intersection(fields) for value in others):
-        # The loss mixes tokens, so it needs all the statistics first.
+    if scope.jaxpr.effects or any(value.ancestors().intersection(fields) for value in others):
+        # The loss mixes tokens, or it logs or communicates, so it needs all the statistics first.
         stats = _stats(call)
         return automatic(functools.partial(_live_losses, steps), mesh, spec, live, read(stats, sources)).sum(), stats
     places = tuple(
@@ -134,9 +134,5 @@ def _losses_and_stats(sweeper: Sweeper, loss: _TokenLoss) -> tuple[Array, TokenS
 
 def _live_losses(steps: Steps, live: Array, inputs: Sequence[Array]) -> Array:
     """0 for an ignored token. Its loss may be NaN, and so may its derivatives, which are cut off at every input."""
-    (losses,) = steps([_constant_unless(live, x, x) if is_float(x) else x for x in inputs])
+    (losses,) = steps([where_rows(live, x, lax.stop_gradient(x)) if is_float(x) else x for x in inputs])
     return jnp.where(live, losses, 0)
-
-
-def _constant_unless(live: Array, x: Array, otherwise: Array) -> Array:
-    return where_rows(live, x, lax.stop_gradient(otherwise))

@@ -184,7 +184,7 @@ class _WholeRows:
 class _DrawAboveCutoff(_WholeRows):
     def __call__(self, logits: Array, tile: Batch) -> Choice:
         z = self.in_token_order(logits, tile)
-        cutoff, ids = tile.tokens.extras.cutoff(z), jnp.arange(z.shape[1])[None]
+        cutoff, ids = tile.tokens.extras.cutoff(z).with_margin(z), jnp.arange(z.shape[1])[None]
         tokens = _draw_or_take(jnp.where(cutoff.drops(z, ids), -jnp.inf, z), tile.tokens, lambda: z.argmax(axis=1))
         places = jnp.arange(logits.shape[1], dtype=jnp.int32)[None]
         columns = jnp.where(tile.bans.token_ids[None] == tokens, places, -1).max(axis=1, keepdims=True)
@@ -192,7 +192,7 @@ class _DrawAboveCutoff(_WholeRows):
 
     def blank(self, rows: int, dtype: Any) -> Choice:
         ids = jnp.zeros(rows, jnp.int32)
-        return Choice(ids[:, None], Cutoff(jnp.zeros(rows, dtype), ids), ids)
+        return Choice(ids[:, None], Cutoff(jnp.zeros(rows, dtype), ids, jnp.zeros(rows, dtype)), ids)
 
 
 class _ListSupport(_WholeRows):

@@ -14,7 +14,7 @@ from jlogp._base.closures import Closure, close
 from jlogp._base.shapes import check_shape, is_float, per_token, result_dtype, where_rows
 from jlogp._logits.cutting import CannotCutError
 from jlogp._logits.heads import STATIC, Head, Role, innermost, with_innermost
-from jlogp._logits.mixing import PROBE_ROWS, mixing_operation
+from jlogp._logits.mixing import PROBE_ROWS, constants, mixing_operation
 from jlogp._logits.modules import ModuleCall
 from jlogp._logits.tracing import cut_head
 
@@ -74,11 +74,12 @@ def function_head(head_fn: Callable[[Array], Array], hidden: Array) -> Head:
     sizes = [n for x in (hidden, result, *closure.captured) for n in x.shape[-2:]]
     rows = next((n for n in PROBE_ROWS if all(size % n for size in sizes)), PROBE_ROWS[0])
     probe, _ = trace(rows, axes)
-    # A number that depends on how many rows there are would differ between the two traces.
-    numbers = [
-        {x.tobytes() for x in each.captured if type(x) is np.ndarray and not x.ndim} for each in (closure, probe)
+    fixed = [
+        {x.tobytes() if type(x) is np.ndarray and not x.ndim else x.shape for x in each.captured}
+        | constants(each.program.jaxpr)
+        for each in (closure, probe)
     ]
-    mixing = mixing_operation(probe.program.jaxpr, rows) or (numbers[0] != numbers[1] and "its number of rows")
+    mixing = mixing_operation(probe.program.jaxpr, rows) or (fixed[0] != fixed[1] and "their number")
     if not mixing:
         return Function(hidden, closure, jax.ShapeDtypeStruct(result.shape[1:], result.dtype))
 
@@ -90,7 +91,7 @@ def function_head(head_fn: Callable[[Array], Array], hidden: Array) -> Head:
         head, with_logits, _ = cut_head(on_all_rows)
     except CannotCutError as error:
         raise ValueError(
-            f"head_fn cannot run on blocks of rows, since it uses {mixing} across them, and {error}"
+            f"head_fn cannot run on blocks of rows, since it mixes them through {mixing}, and {error}"
         ) from None
     call.commit(with_logits(None)[1])
     return head

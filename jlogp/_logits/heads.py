@@ -31,6 +31,7 @@ class Role:
     tokens: bool
     rank: int
     vocab: int | None = None
+    is_mixed: bool = False  # Whether it was computed from several arrays, of which some may have no vocabulary axis.
 
     @property
     def is_row(self) -> bool:
@@ -144,6 +145,11 @@ class Head(abc.ABC):
         return result_dtype([x for x, role in parts(self) if role.rank])
 
     @property
+    def is_plain(self) -> bool:
+        """Whether its formula is known to be finite where its parts are ones, and not to end in a large product."""
+        return True
+
+    @property
     def derives_matrix(self) -> bool:
         """Whether a matmul's matrix is cast or otherwise computed, so that a wide tile would copy the head."""
         return False
@@ -230,6 +236,10 @@ class Adjusted(Head):
     @property
     def columns(self) -> int:
         return self.width or self.base.columns
+
+    @property
+    def is_plain(self) -> bool:
+        return self.base.is_plain and self.scale is None
 
     @property
     def derives_matrix(self) -> bool:

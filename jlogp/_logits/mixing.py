@@ -3,9 +3,13 @@
 import math
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+from jax.interpreters import partial_eval
 
-from jlogp._base.graph import PLAIN_CALLS
+from jlogp._base.graph import PLAIN_CALLS, bind
+from jlogp._base.shapes import is_float
 
 # The function is traced for a prime number of rows, so that the row axis can be told by its size.
 PROBE_ROWS = (7919, 7927)
@@ -18,10 +22,37 @@ def mixing_operation(jaxpr: Any, rows: int) -> str | None:
     for eqn in jaxpr.eqns:
         if eqn.primitive.name not in PLAIN_CALLS and _mixes(eqn, rows):
             return eqn.primitive.name
-        for inner in jaxprs_in_params(eqn.params):
+        backward = [_backward_rule(eqn, rows)] if eqn.primitive.name == "custom_vjp_call" else []
+        for inner in (*jaxprs_in_params(eqn.params), *backward):
             if found := mixing_operation(inner, rows):
                 return found
     return None
+
+
+def constants(jaxpr: Any) -> set:
+    """Its floating-point numbers and the shapes of its constants, which must not depend on the number of rows."""
+    found: set = {var.aval.shape for var in jaxpr.constvars}
+    for eqn in jaxpr.eqns:
+        found |= {np.asarray(x.val).tobytes() for x in eqn.invars if isinstance(x, Literal) and is_float(x.aval)}
+        found = found.union(*map(constants, jaxprs_in_params(eqn.params)))
+    return found
+
+
+def _backward_rule(eqn: Any, rows: int) -> Any:
+    """The jaxpr that gives the gradients of a `custom_vjp`'s per-row operands. It may clip their norm, say."""
+    types = [atom.aval for atom in eqn.invars]
+    places = [i for i, x in enumerate(types) if is_float(x) and any(n and n % rows == 0 for n in x.shape)]
+
+    def gradients(*args: Any) -> Any:
+        def call(own: dict) -> list:
+            return list(filter(is_float, bind(eqn, *(dict(enumerate(args)) | own).values())))
+
+        results, pull_back = jax.vjp(call, {i: args[i] for i in places})
+        return pull_back(results)
+
+    with eqn.ctx.manager:
+        jaxpr = jax.make_jaxpr(gradients)(*types).jaxpr
+    return partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
 def _mixes(eqn: Any, rows: int) -> bool:
@@ -49,6 +80,8 @@ def _mixes(eqn: Any, rows: int) -> bool:
     match name:
         case "reshape":
             return math.prod(shape[:axis]) != math.prod(eqn.outvars[0].aval.shape[: after[0][0]])
+        case "fft":
+            return axis >= len(shape) - len(params["fft_lengths"])
         case "pad":
             return any(params["padding_config"][axis])
         case "gather":

@@ -62,5 +62,9 @@ class Traced(Head):
         return result_dtype(jax.ShapeDtypeStruct((), self.formula.result))
 
     @property
+    def is_plain(self) -> bool:
+        return False
+
+    @property
     def derives_matrix(self) -> bool:
         return self.formula.derives_matrix

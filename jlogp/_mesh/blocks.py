@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jlogp._base.axes import as_spec, automatic, axes_size, free_axes, is_unchecked, mesh_of
+from jlogp._base.axes import as_spec, automatic, axes_size, free_axes, mesh_of
 from jlogp._base.shapes import is_float, where_rows
 from jlogp._logits.head_fn import Function
 from jlogp._logits.heads import Given, Head, Role, combine, innermost, map_parts, only, with_innermost
@@ -71,12 +71,5 @@ def _applied(spec: Spec, head: Head, live: Array) -> Head:
     axes, closure = manual_axes((head,), spec.vocab_axes), function.closure
     # An ignored row may hold NaN. Ones replace it, since zeros are a singular point of a norm.
     hidden = gradients.replicated_input(where_rows(live, function.hidden, 1), axes, spec.vocab_grad)
-    if spec.vocab_grad == "whole" and is_unchecked(axes):
-        closure = jax.tree.map(lambda x: gradients.without_gradient(x, _UNKNOWN_SHARDS), closure)
+    closure = jax.tree.map(lambda x: gradients.of_unknown_kind(x, axes, spec.vocab_grad), closure)
     return with_innermost(head, Given(function.replace(hidden=hidden, closure=closure).logits(head.dtype)))
-
-
-_UNKNOWN_SHARDS = (
-    'vocab_grad="whole" must know which arrays are shards of the vocabulary, and nothing shows that for those of a '
-    'head_fn that cannot be cut into columns. Use vocab_grad="jax", or jax.shard_map with check_vma=True.'
-)

@@ -64,6 +64,18 @@ def replicated_input(x: Array, axes: Axes, vocab_grad: str | None) -> Array:
     return x
 
 
+def of_unknown_kind(x: Array, axes: Axes, vocab_grad: str | None) -> Array:
+    """Mark an input that may be a shard or replicated, or be made from both."""
+    if vocab_grad != "whole" or not is_unchecked(axes):
+        return x
+    return without_gradient(
+        x,
+        'vocab_grad="whole" must know which arrays are shards of the vocabulary. Nothing shows that for what a head '
+        "function closes over if it cannot be cut into columns, or for weights that are combined before they are "
+        'sliced. Use vocab_grad="jax", or jax.shard_map with check_vma=True.',
+    )
+
+
 def without_gradient(x: Array, message: str) -> Array:
     """`x`, but a gradient that reaches it raises `ValueError`."""
 

@@ -62,7 +62,9 @@ class Shard(Sweeper):
     def stand_in(self, x: Array, role: Role, varying: frozenset) -> Array:
         x = x if role.tokens and role.vocab is not None else gradients.summed(x, self.dtype, varying)
         x = super().stand_in(x, role, varying)
-        return gradients.replicated_input(x, self.spec.vocab_axes, self.spec.vocab_grad) if role.vocab is None else x
+        if role.vocab is None:
+            return gradients.replicated_input(x, self.spec.vocab_axes, self.spec.vocab_grad)
+        return gradients.of_unknown_kind(x, self.spec.vocab_axes, self.spec.vocab_grad) if role.is_mixed else x
 
     def _rescaled(self, statistic: Statistic, local: Summary) -> Summary:
         if not self.spec.vocab_axes:

@@ -107,7 +107,7 @@ def _should_fuse(spec: Spec, batch: Batch, wanted: Inputs, cotangents: Summary |
     if all(role.is_row for role in roles):
         return bool(roles) and cotangents.moments[0].weighted is not None
     # The head's gradient is summed over the rows now, so they must all get the same cotangent later.
-    return spec.one_total
+    return spec.one_total and not any(role.tokens and role.vocab for role in roles)
 
 
 def _dot_by_row(live: Array, gradients: Any, tangents: Any) -> Array:

@@ -65,10 +65,18 @@ class Cutoff(NamedTuple):
 
     logit: Array
     token: Array
+    # How near a logit must be to count as the same. A tile that is made again may differ in its last bits.
+    margin: Any = None
 
     def drops(self, logits: Array, ids: Array) -> Array:
         """Never a NaN, which must show."""
-        return (logits < self.logit[:, None]) | ((logits == self.logit[:, None]) & (ids > self.token[:, None]))
+        gap, margin = logits - self.logit[:, None], 0 if self.margin is None else self.margin[:, None]
+        return (gap < -margin) | ((gap <= margin) & (ids > self.token[:, None]))
+
+    def with_margin(self, logits: Array) -> "Cutoff":
+        """With the margin that is safest, and that changes nothing for these logits: half the gap to the nearest."""
+        gaps = jnp.abs(logits - self.logit[:, None])
+        return self._replace(margin=jnp.where(gaps > 0, gaps, jnp.inf).min(axis=1) / 2)
 
 
 @jax.tree_util.register_dataclass
@@ -82,7 +90,7 @@ class Bans:
     cutoff: Any = None
 
     def roles(self) -> "Bans":
-        cutoff = self.cutoff and Cutoff(Role(True, 0), Role(True, 0))  # type: ignore[arg-type]
+        cutoff = self.cutoff and Cutoff._make([Role(True, 0)] * 3)
         return Bans(Role(False, 1, -1), self.is_run, self.allowed and self.allowed.roles(), cutoff)
 
     def narrowed(self) -> "Bans":

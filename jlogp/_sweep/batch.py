@@ -105,17 +105,25 @@ class Batch:
         return tile.with_tokens(ids=ids), start
 
     def without_padding(self) -> "Batch":
-        """With ones in the padding columns of the head: a NaN there would reach other gradients as `0 * NaN`."""
+        """With harmless padding columns in the heads: a NaN there would reach other gradients as `0 * NaN`."""
         if (padding := self.padding) is None:
             return self
 
         def clear(x: Array, role: Role) -> Array:
-            if role.tokens or role.vocab is None:
-                return x
-            is_token = padding.is_token.reshape([-1 if i == role.vocab else 1 for i in range(-x.ndim, 0)])
-            return jnp.where(is_token, x, jnp.ones((), x.dtype))
+            return x if role.tokens or role.vocab is None else self.filled(x, padding.is_token, role.vocab)
 
         return self.replace(heads=map_parts(clear, self.heads), tangents=map_parts(clear, self.tangents))
+
+    def filled(self, x: Array, keep: Array, axis: int) -> Array:
+        """`x` with values at which the heads' formulas are finite, in the places along `axis` that are not kept.
+
+        Ones do for a plain head. Any other formula is known to work only on a row or column that is kept.
+        """
+        filler = jnp.ones((), x.dtype)
+        if not all(head.is_plain for head in self.heads):
+            first = move(lambda i, x: lax.dynamic_slice_in_dim(x, i, 1, axis % x.ndim), jnp.argmax(keep), x)
+            filler = jnp.where(keep.any(), first, filler)
+        return jnp.where(lax.broadcast_in_dim(keep, x.shape, (axis % x.ndim,)), x, filler)
 
 
 def slice_columns(tree: T, start: Array | int, width: int) -> T:

@@ -28,7 +28,7 @@ def reduce_groups(z: Array, width: int, op: Op, identity: float) -> Array:
 
     def reshaped(z: Array) -> Array:
         z = jnp.pad(z, ((0, 0), (0, -z.shape[1] % width)), constant_values=identity)
-        return lax.reduce(z.reshape(len(z), -1, width), z.dtype.type(identity), op, (2,))
+        return lax.reduce(z.reshape(len(z), z.shape[1] // width, width), z.dtype.type(identity), op, (2,))
 
     return lax.platform_dependent(z, cpu=lambda z: _windows(z, width, op, identity), default=reshaped)
 

@@ -28,7 +28,8 @@ def final_logits(tile: Batch, products: Products) -> list[Array]:
 
     def final(z: Array) -> Array:
         if tile.tokens.temperature is not None:
-            z = moments.unfused(z.astype(tile.dtype) * (1 / tile.tokens.temperature)[:, None])
+            z = z.astype(tile.dtype) * (1 / tile.tokens.temperature)[:, None]
+        z = z if tile.tokens.temperature is None and all(head.is_plain for head in tile.heads) else moments.unfused(z)
         # Given bf16 logits that need no arithmetic stay so, which halves the bytes to move.
         z = z if z.dtype == jnp.bfloat16 else z.astype(tile.dtype)
         z = z if tile.bans is None else tile.bans.apply(z)
@@ -104,9 +105,13 @@ def _finite_part(z: Array, dz: Array) -> Array:
 
 
 def _pull_back_head(tile: Batch, head: Head, products: list[Array], dz: Array, like: Head, used: Array | None) -> Head:
-    def clear(x: Array, fill: int, has_columns: bool = True) -> Array:
-        x = x if used is None else where_rows(used, x, fill)
-        return x if tile.padding is None or not has_columns else jnp.where(tile.padding.is_token[None], x, fill)
+    def filled(x: Array, has_columns: bool = True) -> Array:
+        x = x if used is None else tile.filled(x, used, 0)
+        return x if tile.padding is None or not has_columns else tile.filled(x, tile.padding.is_token, -1)
+
+    def cleared(x: Array) -> Array:
+        x = x if used is None else where_rows(used, x, 0)
+        return x if tile.padding is None else jnp.where(tile.padding.is_token[None], x, 0)
 
     def finish(some: Head, products: list[Array]) -> Array:
         return combine(some, head).finish(products, dtype).astype(dtype)
@@ -114,16 +119,21 @@ def _pull_back_head(tile: Batch, head: Head, products: list[Array], dz: Array, l
     def factors(some: Head) -> list[Factors]:
         return jax.tree.map(lambda x: x.astype(dtype), combine(some, head).factors(dtype))
 
-    # Ones replace what unused rows and padding hold, since zeros are a singular point of many formulas.
-    products, dtype = [clear(product, 1) for product in products], tile.dtype
-    head = map_parts(lambda x, role: clear(x, 1, role.vocab is not None) if role.tokens else x, head)
+    products, dtype = list(map(filled, products)), tile.dtype
+    head = map_parts(lambda x, role: filled(x, role.vocab is not None) if role.tokens else x, head)
     wanted = map_parts(lambda _, role, x: x.astype(dtype), like, head)
-    direct, d_products = jax.vjp(finish, wanted, products)[1](clear(dz, 0))
+    direct, d_products = jax.vjp(finish, wanted, products)[1](cleared(dz))
+    d_products = d_products if head.is_plain else list(map(cleared, d_products))
     # Forward mode transposes this function, and has no use for the rounding that speeds up a gradient's matmuls.
     pairs = head.factors() if tile.tangents is None else factors(wanted)
     d_factors = [_pull_back_matmul(pair, d_product) for pair, d_product in zip(pairs, d_products, strict=True)]
     (through_matmuls,) = jax.vjp(factors, wanted)[1](d_factors)
-    return jax.tree.map(lax.add, direct, through_matmuls)
+    grads = jax.tree.map(lax.add, direct, through_matmuls)
+    if head.is_plain:
+        return grads
+    # With no row or no column to copy, the formula has run on ones.
+    has_any = (used is None or used.any()) & (tile.padding is None or tile.padding.is_token.any())
+    return jax.tree.map(lambda x: jnp.where(has_any, x, 0), grads)
 
 
 def _pull_back_matmul(pair: Factors, d_product: Array) -> Factors:

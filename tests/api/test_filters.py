@@ -99,6 +99,24 @@ def test_ties_do_not_depend_on_the_mesh(devices):
     assert sample(KEY, place([0, 0, 1, 9, 0, 1, 0, 9]), temperature=0, vocab_size=layout).tokens == 3
 
 
+@pytest.mark.parametrize("filters", [{}, {"top_k": 5}, {"top_p": 0.5}])
+def test_an_empty_batch(filters):
+    assert jlogp.sample_tokens(KEY, np.zeros((0, 200)), **filters).tokens.shape == (0,)
+
+
+def test_the_last_kept_token_stays_kept_when_its_tile_is_made_again():
+    rng = np.random.default_rng(0)
+    x, w = np.float32(rng.normal(size=(60, 5))), np.float32(rng.normal(size=(5, 20)))
+    model = lambda x: 4 * jnp.tanh(x @ w / 4)
+
+    def ours(x):
+        return jlogp.sample_tokens(KEY, jlogp.defer(model)(x), top_k=np.array(2), temperature=0).logprobs
+
+    plain = lambda x: jax.nn.log_softmax(jax.lax.top_k(model(x), 2)[0])[:, 0]
+    actual, wanted = (jax.jit(lambda x, fn=fn: jax.jvp(fn, (x,), (x,)))(x) for fn in (ours, plain))
+    np.testing.assert_allclose(actual, wanted, atol=1e-5)
+
+
 def test_top_p_does_not_hold_the_logits():
     draw = lambda x, w: jlogp.sample_tokens(KEY, jlogp.lazy_logits(x, embedding=w), top_p=0.9, min_p=0.01)[:2]
     types = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(8192, 1024), (2**17, 1024)])

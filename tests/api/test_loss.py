@@ -101,6 +101,19 @@ def test_an_ignored_tokens_loss_may_be_nan(inner):
     np.testing.assert_allclose(jax.grad(total)(0.5), jax.nn.sigmoid(0.5 * ratio) * ratio, rtol=1e-5)
 
 
+def test_an_ignored_tokens_argument_counts_where_a_live_token_reads_it():
+    total = lambda t: jlogp.token_loss(lambda s, t: -s.logprobs * t.mean(), np.zeros((2, 4)), [-100, 1], t)[0]
+    np.testing.assert_allclose(jax.grad(total)(2.0), np.log(4), rtol=1e-6)
+
+
+def test_a_loss_that_logs_sees_the_statistics_once():
+    seen = []
+    log = lambda stats: jax.debug.callback(seen.append, stats.entropy.mean()) or stats.logprobs
+    jax.block_until_ready(jax.grad(lambda z: jlogp.token_loss(log, z, [0, 1])[0])(np.zeros((2, 4))))
+    jax.effects_barrier()
+    np.testing.assert_allclose(seen, [np.log(4)], rtol=1e-6)
+
+
 def test_the_statistics_are_differentiable_too():
     check_loss(Problem(masked=True), clipped, with_stats=True)
 

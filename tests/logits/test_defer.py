@@ -92,6 +92,12 @@ HEADS = {
     "jit and remat": lambda p: jax.jit(jax.checkpoint(lambda p: jnp.sin(normed(p)) @ p["kernel"] * 2))(p),
     "rules": lambda p: halved_slope(jax.nn.relu(p["x"] @ halved_slope(p["kernel"]))),
     "a rule round the matmul": lambda p: odd_matmul(p["x"], p["table"]) + p["bias"],
+    "clamped slice": lambda p: lax.dynamic_slice_in_dim(
+        p["x"] @ p["kernel"], jnp.array(-2), 2, 1, allow_negative_indices=False
+    ),
+    "rounded in its bits": lambda p: (
+        p["x"] @ (p["kernel"] + lax.stop_gradient((p["kernel"].view(jnp.int32) & -256).view(jnp.float32) - p["kernel"]))
+    ),
     "stopped head": lambda p: p["x"] @ lax.stop_gradient(p["kernel"]) + p["bias"],
 }
 
@@ -144,6 +150,55 @@ def test_a_frozen_head_in_both_modes_and_gathered_columns(name):
 
     both = lambda fn: jax.jit(lambda x: (jax.jvp(fn, (x,), (x,)), jax.grad(lambda x: fn(x).sum())(x)))(PARAMS["x"])
     assert_same(both(ours), both(plain))
+
+
+def fake_quantised(p):
+    low, high = p["kernel"].min(0), p["kernel"].max(0)
+    return p["x"] @ ((p["kernel"] - low) / (high - low))
+
+
+def distances(p):
+    return -jnp.sqrt((p["x"] ** 2).sum(-1, keepdims=True) + (p["kernel"] ** 2).sum(0) - 2 * (p["x"] @ p["kernel"]))
+
+
+@pytest.mark.parametrize(("model", "wrt"), [(fake_quantised, "x"), (distances, "kernel")])
+def test_formulas_that_are_singular_at_ones_meet_padding_and_ignored_rows(model, wrt):
+    labels = np.where(np.arange(B * T).reshape(B, T) % 4, 1, -100)
+    support = np.broadcast_to([1, -1, 9], (B, T, 3))
+
+    def ours(p):
+        score = functools.partial(jlogp.token_logprobs, jlogp.defer(model)(p), labels, vocab_size=19)
+        return score(implementation=tiny()) + score(support=support)
+
+    def plain(p):
+        z = model(p)
+        return (jax.nn.log_softmax(z[..., :19])[..., 1] + jax.nn.log_softmax(z[..., [1, 9]])[..., 0]) * (labels > 0)
+
+    grad = lambda fn: jax.jit(jax.grad(lambda x: fn(PARAMS | {wrt: x}).sum()))(PARAMS[wrt])
+    assert_same(grad(ours), grad(plain))
+
+
+def test_token_loss_with_a_trained_term_for_each_token():
+    model, labels = lambda extra: PARAMS["x"] @ PARAMS["kernel"] + extra, np.ones((B, T), int)
+    ours = lambda z: jlogp.token_loss(lambda s: s.logprobs, jlogp.defer(model)(z), labels, implementation=tiny())[0]
+    plain = lambda z: plain_stats(model(z), labels).logprobs.sum()
+    assert_same(*(jax.jit(jax.grad(fn))(jnp.float32(ALLOWED)) for fn in (ours, plain)))
+
+
+def test_logits_that_are_lazy_already_pass_through():
+    logits, one = jlogp.defer(lambda p: (jlogp.lazy_logits(p["x"], kernel=p["kernel"], vocab_size=19), 1))(PARAMS)
+    assert (logits.vocab_size, one) == (19, 1)
+
+
+def test_whole_refuses_weights_that_mix_shards_with_replicated_arrays():
+    def total(a, kernel, b):
+        model = lambda: PARAMS["x"] @ ((kernel + a @ b) / jnp.linalg.norm(kernel + a @ b, axis=0))
+        return jlogp.token_logprobs(
+            jlogp.defer(model)(), np.ones((B, T), int), vocab_axis="tp", vocab_grad="whole"
+        ).sum()
+
+    with pytest.raises(ValueError, match="which arrays are shards"):
+        jax.pmap(jax.grad(total), "tp", in_axes=(None, 0, 0))(PARAMS["a"], np.ones((2, D, 3)), np.ones((2, 2, 3)))
 
 
 def test_the_models_own_roundings_are_kept():

@@ -77,7 +77,16 @@ def test_token_entropy():
 
 
 @pytest.mark.parametrize(
-    "before", [lambda x: x - x.mean(0), lambda x: jnp.cumsum(x, 0) / 4, lambda x: x[::-1], lambda x: x / len(x)]
+    "before",
+    [
+        lambda x: x - x.mean(0),
+        lambda x: jnp.cumsum(x, 0) / 4,
+        lambda x: x[::-1],
+        jax.jit(lambda x: x / len(x)),
+        lambda x: x / len(x),
+        lambda x: x + np.arange(len(x), dtype="f")[:, None] / 9,
+        lambda x: jnp.fft.fft(x, axis=0).real / 3,
+    ],
 )
 def test_a_head_fn_that_mixes_rows_before_its_matmul_gives_its_own_result(before):
     logits = jlogp.lazy_logits(X, head_fn=lambda x: before(x) @ W)
@@ -85,8 +94,28 @@ def test_a_head_fn_that_mixes_rows_before_its_matmul_gives_its_own_result(before
     np.testing.assert_allclose(jlogp.token_logprobs(logits[:, 1:], np.ones((2, 5), int)), wanted, atol=1e-5)
 
 
+def test_a_backward_rule_that_mixes_rows_sees_all_of_them():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, ct: (ct / jnp.linalg.norm(ct),))
+    total = lambda x: jlogp.token_logprobs(
+        jlogp.lazy_logits(x, head_fn=lambda x: clip(x) @ W), np.ones((2, 6), int)
+    ).sum()
+    np.testing.assert_allclose(np.linalg.norm(jax.grad(total)(X)), 1, rtol=1e-5)
+
+
+def test_dividing_by_a_tiny_temperature():
+    for logits in (jlogp.lazy_logits(X, kernel=W) / 1e-8, jlogp.defer(lambda x: x @ W * 1e8)(jnp.asarray(X))):
+        assert not jlogp.token_entropy(logits).any() and not jlogp.kl_divergence(logits, logits).any()
+
+
+def test_a_layout_on_one_side_only_is_ambiguous():
+    logits = jlogp.lazy_logits(X, kernel=W, vocab_size=jlogp.VocabLayout(6, 6, num_shards=2, padded_size=12))
+    with pytest.raises(ValueError, match="column order or in token order"):
+        jlogp.kl_divergence(logits, logits + 0)
+
+
 def test_a_head_fn_that_mixes_rows_and_cannot_be_cut_is_refused():
-    with pytest.raises(ValueError, match=r"reduce_sum across them.*cumsum"):
+    with pytest.raises(ValueError, match=r"through reduce_sum.*cumsum"):
         jlogp.lazy_logits(X, head_fn=lambda x: jnp.cumsum((x - x.mean(0)) @ W, 1))
 
 

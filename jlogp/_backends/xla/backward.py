@@ -24,7 +24,7 @@ def backward(budget: Budget, spec: Spec, batch: Batch, zeros: Inputs) -> Inputs:
 
 
 def _plan(budget: Budget, spec: Spec, batch: Batch, *, whole_rows: bool, head_grad: bool) -> Plan:
-    # A logit at the cutoff must have the bits that it had in the forward sweep.
+    # The forward sweep's matmuls give the same logits again, and so the same side of the cutoff.
     if spec.chooser and batch.bans.cutoff:
         return tiles(budget, batch, whole_rows=True, copies=spec.chooser.copies)
     return tiles(budget, batch, whole_rows=whole_rows, head_grad=head_grad)

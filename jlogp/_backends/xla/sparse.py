@@ -59,7 +59,8 @@ def _each_row(fn: Callable[[Batch], Any], rows: Batch) -> Any:
                 return x[None] if role.tokens else x
             return move(lambda ids, x: jnp.take(x, ids, axis, mode="clip"), own.ids, x)
 
-        tile = map_parts(cut, combine(own, rows)).replace(padding=Padding(own.ids >= 0), bans=None)
-        return fn(tile.with_tokens(ids=None).without_padding())
+        # A negative id gathers the first column, which is padding only if all are.
+        tile = map_parts(cut, combine(own, rows)).without_padding()
+        return fn(tile.with_tokens(ids=None).replace(padding=Padding(own.ids >= 0), bans=None))
 
     return jax.vmap(one)(only(lambda role: role.tokens, rows))

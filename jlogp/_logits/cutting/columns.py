@@ -123,6 +123,7 @@ class _Along:
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
     shapes: tuple[Shape, ...]
+    dtypes: tuple[Any, ...]
     view: Columns
     dtype: Any
 
@@ -133,7 +134,9 @@ class _Along:
             jnp.broadcast_to(jnp.reshape(x, shape), [columns if n == -1 else n for n in shape])
             for x, shape in zip(operands, self.shapes, strict=True)
         ]
-        arrays = [x.astype(wide) if is_widened and is_float(x) else x for x in arrays]
+        arrays = [
+            x.astype(wide if is_widened and is_float(x) else own) for x, own in zip(arrays, self.dtypes, strict=True)
+        ]
         if is_widened and self.primitive is lax.dot_general_p and is_float(self):
             params["preferred_element_type"] = wide
         if self.primitive is lax.slice_p:
@@ -150,9 +153,9 @@ def _step_along(builder: Builder, visit: Visit, value: Value, view: Columns) -> 
     if eqn.primitive.name == "slice":
         params["limit_indices"] = _with_columns(eqn.params["limit_indices"], axis)
     pairs = list(zip(value.operands, axes, strict=True))
-    shapes = tuple(_with_columns(x.shape, own) for x, own in pairs)
+    shapes, dtypes = tuple(_with_columns(x.shape, own) for x, own in pairs), tuple(x.dtype for x, _ in pairs)
     steps = [visit(x, Shared(x.shape) if own is None else Columns.along(x.shape, own)) for x, own in pairs]
-    return builder.add(_Along(eqn.primitive, tuple(sorted(params.items())), shapes, view, value.dtype), *steps)
+    return builder.add(_Along(eqn.primitive, tuple(sorted(params.items())), shapes, dtypes, view, value.dtype), *steps)
 
 
 def _operand_axes(eqn: JaxprEqn, operands: Sequence[Value], axis: int) -> list[int | None] | None:

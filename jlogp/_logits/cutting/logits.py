@@ -1,5 +1,6 @@
 """The walk back from the logits to the matmuls, through the values that have both token axes and a vocabulary axis."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Literal
 
 from jlogp._base.axes import Axes, as_axes, automatic, mesh_of
 from jlogp._base.graph import PLAIN_CALLS, Scope, Value, linearised
@@ -18,7 +20,7 @@ from jlogp._logits.cutting.check import FREE, CannotCutError, check_leaves, oper
 from jlogp._logits.cutting.columns import Reshape, column_step
 from jlogp._logits.cutting.matmuls import AsMatrix, Product, WithRule
 from jlogp._logits.cutting.views import Columns, Logits, Move, Rows, Shared, View, without
-from jlogp._logits.heads import Adjusted, Head
+from jlogp._logits.heads import Adjusted, Head, Role
 from jlogp._logits.traced import Formula, MatmulSteps, Traced
 
 
@@ -64,7 +66,12 @@ class Cutter:
             spec = jax.P(*token_axes) if role.tokens else jax.P(None, vocab_axes) if role.vocab else jax.P()
             return automatic(lambda x: view.part(x, given.__getitem__), mesh, spec, jnp.asarray(x))
 
-        roles = tuple(view.role(value.shape) for value, view in self.leaves)
+        def role_of(value: Value, view: View) -> Role:
+            role = view.role(value.shape)
+            sources = (x for x in value.ancestors() if x.eqn is None and is_float(x)) if role.vocab else ()
+            return dataclasses.replace(role, is_mixed=sum(not isinstance(x.atom, Literal) for x in sources) > 1)
+
+        roles = tuple(role_of(*leaf) for leaf in self.leaves)
         steps, matmuls = self.builder.steps(self.output), tuple(self.matmuls)
         formula = Formula(steps, matmuls, roles, self.result.dtype, self.derives_matrix)
         return Adjusted(Traced(tuple(part(*leaf) for leaf in self.leaves), formula), width=self.result.shape[-1])

@@ -43,7 +43,11 @@ def slice_tokens(x: Array, starts: Shape, limits: Shape, strides: Shape) -> Arra
 
 
 def dynamic_slice_tokens(x: Array, sizes: Shape, *starts: Array) -> Array:
-    return lax.dynamic_slice(x, (*starts, jnp.zeros_like(starts[0])), (*sizes, x.shape[-1])) if starts else x
+    if not starts:
+        return x
+    return lax.dynamic_slice(
+        x, (*starts, jnp.zeros_like(starts[0])), (*sizes, x.shape[-1]), allow_negative_indices=False
+    )
 
 
 @dataclasses.dataclass(frozen=True)
