@@ -56,8 +56,11 @@ class Allowed:
         words = jnp.atleast_2d(self.around(jnp.asarray(first, jnp.int32), count + BITS).words)
         offset = jnp.asarray(first % BITS, jnp.int32)
         low, high = lax.shift_right_logical(words[:, :-1], offset), (words[:, 1:] << 1) << (BITS - 1 - offset)
-        bits = (low | high)[:, :, None] & (1 << jnp.arange(BITS, dtype=jnp.int32))[None, None]
-        return lax.collapse(bits != 0, 1)[:, :count]
+        words = lax.optimization_barrier((low | high)[:, : -(-count // BITS)])
+        # The product spreads four bits over four bytes. Fused into the sums, any of this would stop them vectorising.
+        nibbles = (words[:, :, None] >> jnp.arange(0, BITS, 4, dtype=jnp.int32)[None, None]) & 0xF
+        flags = lax.optimization_barrier(lax.bitcast_convert_type((nibbles * 0x204081) & 0x01010101, jnp.uint8))
+        return lax.collapse(flags, 1)[:, :count] != 0
 
 
 class Cutoff(NamedTuple):
