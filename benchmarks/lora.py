@@ -128,9 +128,11 @@ def ragged(layer, x, ids):
 
 
 def stack_ways(batch: Batch) -> dict[str, Way]:
+    labels = batch.labels[: batch.tokens // 4 * 4].reshape(4, -1)
+
     def total(hidden, a, b, table, ids):
         logits = jlogp.lazy_logits(hidden, embedding=table, lora=jlogp.LoRAWeights(a, b, 1.0, ids))
-        return jlogp.token_logprobs(logits, batch.labels[: 4 * hidden.shape[1]].reshape(4, -1)).sum()
+        return jlogp.token_logprobs(logits, labels).sum()
 
     hidden = batch.hidden[: batch.tokens // 4 * 4].reshape(4, -1, batch.width)
     a, b = noise(1, (32, batch.width, 32), hidden.dtype, 0.03), noise(2, (32, 32, batch.vocab), hidden.dtype, 0.1)

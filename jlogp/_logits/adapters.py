@@ -13,6 +13,8 @@ from jlogp._base.axes import automatic, mesh_of
 from jlogp._base.shapes import Shape, as_array, check_per_token, check_shape, floats, integers, to_int32, where_rows
 from jlogp._logits.heads import STATIC, Matmul, Role
 
+BLOCK = 2048  # Rows that are widened at a time.
+
 
 class LoRAWeights(NamedTuple):
     """Adds `scale * hidden @ a @ b` to the logits, without forming `a @ b`.
@@ -68,13 +70,25 @@ class Adapter:
         is_spoilt = a.any(axis=(1, 2)) | (b.any(axis=1) & is_token[None]).any(axis=1) | scale
         return (is_spoilt[None] & self._choices()).any(axis=1)
 
-    def as_matmul(self, base: Any, live: Array, dtype: Any) -> Matmul:
-        """`[N, n * r]` scaled activations, zero for the adapters that a token does not use, and `[n * r, V]`."""
-        inputs = where_rows(live, base.hidden if self.inputs is None else self.inputs, 0).astype(dtype)
+    def as_matmul(self, inputs: Array, values: Array | None, live: Array, dtype: Any) -> Matmul:
+        """`[N, n * r]` scaled activations, zero for the adapters that a token does not use, and `[n * r, V]`.
+
+        With `values`, `inputs` are their wide stand-in, and only the derivative of the result is right.
+        """
         a, b, scale = self._stacked()
         if self.ids is not None:  # Tokens that do not use an adapter multiply it by zero, which a NaN would survive.
             a, b, scale = (jnp.where(jnp.isfinite(x), x, 0) for x in (a, b, scale))
-        low_rank = scale.astype(dtype)[None, :, None] * jnp.einsum("td,ndr->tnr", inputs, a.astype(dtype))
+        a = scale.astype(dtype)[:, None, None] * a.astype(dtype)
+
+        def project(x: Array, live: Array, a: Array) -> Array:
+            return jnp.einsum("...d,ndr->...nr", where_rows(live, x, 0).astype(dtype), a)
+
+        # In blocks, so that neither this nor the gradient of `a` holds a wide copy of the inputs.
+        rows = inputs if values is None else lax.stop_gradient(values), live
+        one = jax.checkpoint(lambda row: project(*row, a), prevent_cse=False)
+        low_rank = project(*rows, a) if len(live) <= BLOCK else lax.map(one, rows, batch_size=BLOCK)
+        if values is not None:
+            low_rank += project(inputs, live, lax.stop_gradient(a))
         if self.ids is not None:
             low_rank = where_rows(to_int32(self.ids) < len(a), where_rows(self._choices(), low_rank, 0), jnp.nan)
         return Matmul(lax.collapse(low_rank, 1), lax.collapse(b, 0, 2), -1)

@@ -120,8 +120,11 @@ class Head(abc.ABC):
     def finish(self, products: Sequence[Array], dtype: Any) -> Array:
         """`[R, C]` logits. Arithmetic is done in `dtype`."""
 
-    def prepared(self, live: Array, dtype: Any) -> "Head":
-        """The same logits, after any work that is done once for all columns. Only `live` rows need be right."""
+    def prepared(self, live: Array, dtype: Any, values: Any = None) -> "Head":
+        """The same logits, after any work that is done once for all columns. Only `live` rows need be right.
+
+        If this head is a stand-in through which another is differentiated, `values` is that other.
+        """
         return self
 
     def spoilt_rows(self, is_token: Array) -> Any:
@@ -226,9 +229,15 @@ class Adjusted(Head):
         z = z if self.bias is None else z + self.bias.astype(dtype)[None]
         return z if self.softcap is None else self.softcap * jnp.tanh(z * (1 / self.softcap))
 
-    def prepared(self, live: Array, dtype: Any) -> Head:
-        update = self.update and self.update.as_matmul(self.base, live, dtype)
-        return self.replace(base=self.base.prepared(live, dtype), update=update)
+    def prepared(self, live: Array, dtype: Any, values: Any = None) -> Head:
+        update = self.update and self.update.as_matmul(
+            self._adapter_inputs, values and values._adapter_inputs, live, dtype
+        )
+        return self.replace(base=self.base.prepared(live, dtype, values and values.base), update=update)
+
+    @property
+    def _adapter_inputs(self) -> Array:
+        return self.base.hidden if self.update.inputs is None else self.update.inputs
 
     def spoilt_rows(self, is_token: Array) -> Any:
         return self.base.spoilt_rows(is_token) | (self.update is not None and self.update.spoilt_rows(is_token))

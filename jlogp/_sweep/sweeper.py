@@ -128,12 +128,16 @@ class Sweeper:
             spec = spec.replace(statistic=Statistic())
         varying = varying_axes((batch, self.offset))
 
-        def prepared(inputs: Inputs) -> Inputs:
-            return inputs._replace(heads=tuple(head.prepared(live, self.dtype) for head in inputs.heads))
+        batch, stand_ins = vary(batch, varying), None if constant else self._stand_ins(batch, varying)
+        prepared = tuple(head.prepared(batch.live, self.dtype) for head in batch.heads)
+        return sweep(spec, vary(batch.replace(heads=prepared), varying), stand_ins)
 
-        floats = map_parts(lambda x, role: self.stand_in(x, role, varying) if is_float(x) else x, batch.inputs)
-        stand_ins = None if constant else map_parts(lambda x, _: x if is_float(x) else None, prepared(floats))
-        return sweep(spec, vary(batch.replace(heads=prepared(batch.inputs).heads), varying), vary(stand_ins, varying))
+    def _stand_ins(self, batch: Batch, varying: frozenset) -> Inputs:
+        wide = map_parts(lambda x, role: self.stand_in(x, role, varying) if is_float(x) else x, batch.inputs)
+        heads = tuple(
+            own.prepared(batch.live, self.dtype, head) for own, head in zip(wide.heads, batch.heads, strict=True)
+        )
+        return vary(map_parts(lambda x, _: x if is_float(x) else None, wide._replace(heads=heads)), varying)
 
     @classmethod
     def _local_cotangents(cls, spec: Spec, statistic: Statistic, loss: Loss, local: Summary, tokens: Tokens) -> Summary:
