@@ -21,3 +21,13 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(autouse=True)
+def optimisation(request):
+    """Compiling is most of the suite's time, so tests of tiny programs may ask for less optimised machine code.
+
+    Tests of bits, of rounding and of memory must not: those depend on the code that users get.
+    """
+    is_quick = request.node.get_closest_marker("quick_compile") is not None
+    jax.config.update("jax_disable_most_optimizations", is_quick)

@@ -14,6 +14,8 @@ from scipy import special, stats
 import jlogp
 from jlogp import rl
 
+pytestmark = pytest.mark.quick_compile
+
 seeded = settings(max_examples=40)
 close = partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6)
 

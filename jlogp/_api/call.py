@@ -20,7 +20,7 @@ from jlogp._logits.heads import Head, fit_columns, innermost, parts
 from jlogp._logits.layout import VocabLayout, token_count
 from jlogp._logits.lazy import LazyLogits, Logits, as_head
 from jlogp._mesh.blocks import map_blocks
-from jlogp._mesh.gradients import check_vocab_grad
+from jlogp._mesh.gradients import check_vocab_grad, sharded_alike
 from jlogp._mesh.split import manual_axes, run_on_mesh, total_columns
 from jlogp._sweep.bans import BITS, Allowed
 from jlogp._sweep.batch import Tokens
@@ -168,7 +168,10 @@ def live_tokens(tokens: Tokens) -> Tokens:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
-    run: Any = Sweeper.run if mesh_of((heads, tokens)).empty else run_on_mesh
+    mesh = mesh_of((heads, tokens))
+    run: Any = Sweeper.run if mesh.empty else run_on_mesh
+    if mesh.auto_axes:
+        heads, tokens = jax.tree.map(sharded_alike, (heads, tokens))
     tokens = live_tokens(tokens)
     heads = tuple(cut_if_possible(head, tokens.live) for head in heads)
     if any(isinstance(innermost(head), Function) for head in heads):

@@ -31,8 +31,6 @@ def map_blocks(run: Run, spec: Spec, heads: tuple[Head, ...], tokens: Tokens) ->
     row_axes, devices, count = sum(token_axes, ()), axes_size(mesh, free_axes(mesh)), math.prod(shape)
     blocks = max(math.ceil(count / (devices * spec.backend.function_rows(columns))), 1)
     rows = math.ceil(count / (blocks * devices))
-    if mesh.auto_axes:
-        heads, tokens = jax.tree.map(gradients.sharded_alike, (heads, tokens))
 
     def cut(x: Array, role: Role) -> Array:
         """Each block has a run of rows from every device's share. The rows that are added are not live."""

@@ -18,7 +18,6 @@ from jlogp._logits.heads import Head, Role, innermost, map_parts, parts
 from jlogp._logits.layout import VocabLayout
 from jlogp._logits.tokens import explicit_layout, spread_tokens
 from jlogp._logits.traced import Traced
-from jlogp._mesh import gradients
 from jlogp._mesh.shard import Shard
 from jlogp._sweep.batch import Tokens
 from jlogp._sweep.spec import Spec
@@ -32,8 +31,6 @@ def run_on_mesh(spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
     if not free:
         return automatic(functools.partial(Shard.run, _split_over(manual, spec, mesh)), mesh, P(), heads, tokens)
     heads, tokens = jax.tree.map(_without_reduced_axes, (heads, tokens))
-    if mesh.auto_axes:
-        heads, tokens = jax.tree.map(gradients.sharded_alike, (heads, tokens))
     named = tuple(axis for axis in spec.vocab_axes if axis in free)
     found = [] if spec.vocab_axes else [axes for head in heads if (axes := explicit_layout(head)[1])]
     vocab = found[0] if found else named

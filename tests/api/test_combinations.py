@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,8 @@ from tests.api.test_loss import check_loss, regularised
 from tests.api.test_sampling import check_top
 from tests.meshes import SKYRL, TUNIX
 from tests.oracle import Problem, check, check_stats, plain_stats, plain_stats_on
+
+pytestmark = pytest.mark.quick_compile
 
 
 def logprobs(problem, **how):

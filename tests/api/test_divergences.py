@@ -9,6 +9,8 @@ import jlogp
 from tests.oracle import Problem, assert_matches, expected, value_and_grads
 from tests.tiles import tiny
 
+pytestmark = pytest.mark.quick_compile
+
 
 def plain_kl(p, q):
     return (jax.nn.softmax(p) * (jax.nn.log_softmax(p) - jax.nn.log_softmax(q))).sum(-1)

@@ -5,6 +5,8 @@ import pytest
 import jlogp
 from tests.oracle import Problem, check, check_stats, plain_stats, plain_stats_on
 
+pytestmark = pytest.mark.quick_compile
+
 HEADS = ["array", "kernel", "embedding", "head_fn"]
 EVERYTHING = {"bias": True, "softcap": 4.0, "temperature": 2, "masked": True, "vocab_size": 30}
 

@@ -12,6 +12,8 @@ import jlogp
 from jlogp.constrained import TokenTrie, choice, generate, score_options
 from tests.constrained.toy import EOS, STATES, Toy, option_lists
 
+pytestmark = pytest.mark.quick_compile
+
 KEY = jax.random.key(0)
 OPTIONS = [[5], [5, 6], [5, 6, 7, 8, 9, 1], [5, 6, 7, 8, 9, 2, 2, 2], [3, 3, 3, 1], [3, 3, 3, 2], [], [5, 6]]
 

@@ -12,6 +12,8 @@ from jlogp.constrained import TokenTrie, generate, score_options
 from jlogp.constrained.schedule import cheapest, plan
 from tests.constrained.toy import EOS, Toy, option_lists
 
+pytestmark = pytest.mark.quick_compile
+
 OPTIONS = [[5, 1], [5, 1, 9], [5, 2, 2, 2], [5, 1], [5, 10, 11], [5]]
 
 

@@ -7,6 +7,8 @@ import pytest
 import jlogp
 from tests.oracle import plain_stats
 
+pytestmark = pytest.mark.quick_compile
+
 RNG = np.random.default_rng(0)
 X, W, A, B = (np.float32(RNG.normal(size=shape) / 2) for shape in [(3, 4, 8), (8, 12), (5, 8, 2), (5, 2, 12)])
 LABELS = np.arange(12).reshape(3, 4)

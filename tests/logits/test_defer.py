@@ -18,6 +18,8 @@ from jlogp._logits.heads import parts
 from tests.oracle import plain_stats
 from tests.tiles import tiny
 
+pytestmark = pytest.mark.quick_compile
+
 B, T, D, V = 2, 5, 8, 24
 RNG = np.random.default_rng(0)
 SHAPES = {

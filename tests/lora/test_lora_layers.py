@@ -21,6 +21,8 @@ from lora_helpers import (
 import jlogp
 from jlogp.lora import LoRADense, LoRAEmbed, LoRAHead, merge_lora, with_adapters
 
+pytestmark = pytest.mark.quick_compile
+
 INITS = {"kernel_init": numpy_init, "rngs": nnx.Rngs(0)}
 ADAPTERS = nnx.DiffState(0, nnx.LoRAParam)
 TOKENS = np.array([[0, 5, 2], [3, 3, 1]])

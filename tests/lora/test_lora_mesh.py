@@ -13,6 +13,8 @@ from lora_helpers import assert_close, call, embed, f64, linear, normal, numpy_i
 import jlogp
 from jlogp.lora import LoRADense, LoRAEmbed, LoRAHead, apply_lora, load_peft, merge_lora, save_peft, with_adapters
 
+pytestmark = pytest.mark.quick_compile
+
 LAYOUT = jlogp.VocabLayout(250, 3, num_shards=2)
 TOKENS = np.array([[0, 249, 250, 252], [128, 127, 251, 5]])
 IDS = np.array([[0, 1, -1, 1], [1, 1, 0, 0]])

@@ -19,6 +19,8 @@ import jlogp
 from examples import llama
 from jlogp.lora import LoRAEmbed, LoRAHead, apply_lora, load_peft, merge_lora, save_peft, with_adapters
 
+pytestmark = pytest.mark.quick_compile
+
 FIXTURES = Path(__file__).parent / "fixtures"
 CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 EXPECTED = load_file(FIXTURES / "expected.safetensors")

@@ -19,6 +19,8 @@ from tests.meshes import SKYRL, TUNIX
 from tests.oracle import Problem, check, check_stats, plain_stats_on
 from tests.tiles import tiny
 
+pytestmark = pytest.mark.quick_compile
+
 # With 4 shards the last holds nothing but padding.
 PROBLEM = Problem("kernel", (4, 6), 8, 40, bias=True, softcap=4.0, temperature=1, masked=True, vocab_size=29)
 

@@ -10,6 +10,8 @@ from jax.sharding import PartitionSpec as P
 import jlogp
 from tests.oracle import Problem, assert_matches, expected, plain_stats, value_and_grads
 
+pytestmark = pytest.mark.quick_compile
+
 SPECS = {
     "hidden": P("dp"),
     "matrix": P(None, "tp"),

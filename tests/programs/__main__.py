@@ -44,6 +44,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.programs", description=__doc__)
     parser.add_argument("--count", type=int, default=100, help="how many programs to run")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--calls", type=int, default=3, help="the most calls in a program; fewer run faster")
     parser.add_argument("--start", type=int, default=0, help="how many of the seed's programs to skip")
     parser.add_argument("--shrink", action="store_true", help="shrink each program that fails")
     parser.add_argument("--stand-in", action="store_true", help="test the generator, with formulas in place of jlogp")
@@ -56,7 +57,9 @@ def main():
     jax.config.update("jax_num_cpu_devices", 4)
 
     counts, failures, began = collections.defaultdict(collections.Counter), [], time.monotonic()
-    for index, program in itertools.islice(enumerate(programs(args.seed)), args.start, args.start + args.count):
+    for index, program in itertools.islice(
+        enumerate(programs(args.seed, args.calls)), args.start, args.start + args.count
+    ):
         if index % args.clear_every == 0:
             # Every compiled kernel holds memory maps, of which Linux allows a process about 65,000.
             jax.clear_caches()
@@ -74,7 +77,10 @@ def main():
                 small, result = shrink(program, result, args.stand_in)
                 print("It shrinks to:", small, result.details, sep="\n", flush=True)
             else:
-                options = f"--seed {args.seed} --start {index} --count 1 --shrink" + " --stand-in" * args.stand_in
+                options = (
+                    f"--seed {args.seed} --calls {args.calls} --start {index} --count 1 --shrink"
+                    + " --stand-in" * args.stand_in
+                )
                 print(f"To shrink it: {parser.prog} {options}")
                 print("If it passes alone, it needs the caches of earlier programs, so start earlier.\n", flush=True)
 

@@ -26,12 +26,12 @@ from tests.programs.syntax import (
 TILES = (None, (4, 8), (2, 3))
 
 
-def programs(seed):
+def programs(seed, most_calls=3):
     """Yield distinct valid programs without end. A seed gives the same ones on every version of JAX."""
     rng, seen = random.Random(seed), set()
     while True:
         # These are fixed before the draws are filtered, or the programs with the most rules would be the rarest.
-        calls = rng.choice([1, 2, 2, 2, 3])
+        calls = min(rng.choice([1, 2, 2, 2, 3]), most_calls)
         devices = rng.choice([None] * 5 + ["global"] * 2 + ["per_device"] * 3)
         second_order = rng.random() < 0.06
         while True:

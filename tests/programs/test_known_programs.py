@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 import jlogp
 
+pytestmark = pytest.mark.quick_compile
+
 rng = np.random.default_rng(0)
 H = rng.normal(size=(4, 5)).astype("f")
 W, W0 = rng.normal(size=(2, 12, 5)).astype("f") / 2

@@ -10,6 +10,8 @@ from tests.programs import check, draw, syntax
 from tests.programs.functions import FUNCTIONS, HEADS
 from tests.programs.syntax import Call, Derivative, Head, Jit, Program, Scan, Sum, Task
 
+pytestmark = pytest.mark.quick_compile
+
 
 def first(count, seed=0):
     return list(itertools.islice(draw.programs(seed), count))

@@ -9,6 +9,8 @@ from jlogp._logits.heads import Factors
 from tests.oracle import Problem
 from tests.tiles import tiny
 
+pytestmark = pytest.mark.quick_compile
+
 PROBLEM = Problem("kernel", (32,), 8, 16)
 (HIDDEN, KERNEL), HALF, ONES = PROBLEM.params().values(), np.arange(32) % 2, np.ones(32)
 LABEL = 1 / 16  # A frozen head's gradient also gathers the label's column.
