@@ -107,7 +107,7 @@ class Sweeper:
         return self._total(Summary((), jnp.where(self._columns_of(ids) >= 0, local.picked, 0)), ids).picked
 
     def _sweep(self, spec: Spec, ids: Array | None, extras: Any, *, constant: bool = False) -> tuple[Summary, Array]:
-        heads, (live, temperature, *_), bans = self.heads, self.tokens, None
+        heads, temperature, bans = self.heads, self.tokens.temperature, None
         ids = None if ids is None else self._columns_of(ids)
         if temperature is not None:
             # As a compile-time constant it would be folded into the soft-cap, and change the last bit.
