@@ -14,7 +14,7 @@ from jlogp._sweep import moments, picks
 from jlogp._sweep.batch import Batch, Inputs, Padding
 from jlogp._sweep.moments import Moments, Statistic
 from jlogp._sweep.spec import Spec, Summary
-from jlogp._sweep.tile import final_logits, gradients, pull_back
+from jlogp._sweep.tile import final_logits, logit_gradients, pull_back
 
 
 def summarize(
@@ -41,7 +41,7 @@ def summarize(
             return results, None
         e *= jnp.exp(peak - tile.tokens.extras)[:, None]
         e = jnp.where(picks.hits(e, tile.ids), 1, e) if with_pick else e
-        return results, _of_product(pull_back(tile.with_tokens(temperature=None), [[]], [e], _wanted(tile), None))
+        return results, _pull_back(tile.with_tokens(temperature=None), e)[0]
 
     (tiles, picked), emitted = _multiply(tiling, epilogue, batch.with_tokens(extras=origin), skip=True)
     return Summary((_merge(spec.statistic, tiles),), picked.sum(axis=0)[:, None]), emitted
@@ -51,8 +51,9 @@ def product_gradient(tiling: Tiling, spec: Spec, batch: Batch, with_temperature:
     """The bf16 gradient of the matmul's result, and perhaps the temperature's."""
 
     def epilogue(before: Array | None, tile: Batch) -> tuple[Array | None, Array]:
-        grads = gradients(spec, tile, [[]], _wanted(tile, tile.tokens.temperature if with_temperature else None))
-        return grads.temperature if before is None else before + grads.temperature, _of_product(grads)
+        (dz,) = logit_gradients(spec, tile, [[]])
+        d_product, d_temperature = _pull_back(tile, dz, tile.live, with_temperature=with_temperature)
+        return d_temperature if before is None else before + d_temperature, d_product
 
     d_temperature, d_product = _multiply(tiling, epilogue, batch.with_tokens(extras=None), skip=False)
     return d_product, None if d_temperature is None else d_temperature.sum(axis=0)
@@ -69,13 +70,17 @@ def aligned(batch: Batch, multiple: int = kernel.SPAN) -> Batch:
     return map_parts(pad, batch.replace(padding=batch.padding or Padding(jnp.ones(batch.columns, bool))))
 
 
-def _wanted(tile: Batch, temperature: Array | None = None) -> Inputs:
-    return Inputs(map_parts(lambda x, role: x if role.tokens else None, tile.heads), temperature)
-
-
-def _of_product(grads: Inputs) -> Array:
+def _pull_back(
+    tile: Batch, dz: Array, used: Array | None = None, *, with_temperature: bool = False
+) -> tuple[Array, Any]:
+    """The bf16 gradient of the product, and perhaps the temperature's. Clearing it last takes the fewest registers."""
+    heads = map_parts(lambda x, role: x if role.tokens else None, tile.heads)
+    like = Inputs(heads, tile.tokens.temperature if with_temperature else None)
+    grads = pull_back(tile.replace(padding=None), [[]], [dz], like, None)
     (d_product,) = jax.tree.leaves(grads.heads)
-    return d_product.astype(jnp.bfloat16)
+    d_product = d_product if used is None else jnp.where(used[:, None], d_product, 0)
+    d_product = d_product if tile.padding is None else jnp.where(tile.padding.is_token[None], d_product, 0)
+    return d_product.astype(jnp.bfloat16), grads.temperature
 
 
 def _multiply(
@@ -94,7 +99,7 @@ def _multiply(
         (own, cotangents), (head, padding) = jax.tree.map(_unpack, loaded, (rows, columns))
         own = own._replace(ids=(loaded[0][0].ids - first)[:, None])
         tile = Batch((with_innermost(head, Given(product)),), own, padding, batch.dtype, cotangents)
-        return epilogue(before, tile.without_padding())
+        return epilogue(before, tile)
 
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, -tokens % tiling.rows)] + [(0, 0)] * (x.ndim - 1))

@@ -17,7 +17,8 @@ from jlogp._backends.xla import Xla, plan
 from jlogp._backends.xla.backward import walk_back
 from jlogp._backends.xla.rows import map_rows
 from jlogp._backends.xla.walk import fold_columns, split
-from jlogp._logits.heads import Adjusted, Matmul, combine
+from jlogp._base.shapes import where_rows
+from jlogp._logits.heads import Adjusted, Matmul, combine, map_parts
 from jlogp._sweep import picks
 from jlogp._sweep.batch import Batch, Inputs
 from jlogp._sweep.moments import scale_rows
@@ -158,9 +159,11 @@ class Hopper(Xla):
 def _through_matmul(tile: Batch, d_product: Array, like: Inputs) -> Inputs:
     """The gradients of the hidden states, the matrix and the bias. The kernel has gone back through all the rest."""
     (head,), (wanted,) = tile.heads, like.heads
-    bare = tile.replace(heads=(head.replace(softcap=None),), padding=None).with_tokens(temperature=None)
+    # The kernel has cleared the rows of `d_product` that matter, and to do so again would copy it.
+    head = map_parts(lambda x, role: where_rows(tile.live, x, 0) if role.tokens else x, head.replace(softcap=None))
+    bare = tile.replace(heads=(head,), padding=None).with_tokens(temperature=None)
     inputs = Inputs((wanted.replace(softcap=None),), None)
-    (grads,), _ = pull_back(bare, multiply(bare), [d_product.astype(tile.dtype)], inputs, tile.live)
+    (grads,), _ = pull_back(bare, multiply(bare), [d_product.astype(tile.dtype)], inputs, None)
     return Inputs((grads.replace(softcap=wanted.softcap),), None)
 
 
