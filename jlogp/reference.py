@@ -67,8 +67,7 @@ def _score(
         return jnp.where(ids >= size, jnp.nan, jnp.where(ids >= 0, logprobs, 0))
 
     if isinstance(function := innermost(head), Function):  # It runs with the mesh's own axis types, as it was traced.
-        hidden = automatic(lambda x, ids: where_rows(ids >= 0, x, 1), mesh, spec, function.hidden, ids)
-        head = with_innermost(head, Given(function.replace(hidden=hidden).logits(dtype)))
+        head = with_innermost(head, Given(function.without_ignored_rows(ids >= 0).logits(dtype)))
     return automatic(lambda head, ids: score(without_ignored_rows(head, ids), ids), mesh, spec, head, ids)
 
 

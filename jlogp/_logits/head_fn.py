@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jlogp._base.axes import as_spec, automatic, explicit_axes, mesh_of, vary, varying_axes
 from jlogp._base.closures import Closure, close
@@ -41,6 +41,16 @@ class Function(Head):
             if mesh.explicit_axes:
                 hidden = jax.reshard(hidden, as_spec(*(explicit_axes(hidden, i) for i in range(hidden.ndim - 1)), ()))
             return rows(vary(hidden, varying_axes(self)))
+
+    def without_ignored_rows(self, live: Array) -> "Function":
+        """An ignored row may hold NaN. Ones replace it, since zeros are a singular point of a norm."""
+        # The function was traced for the mesh axes that its own arrays vary over, and must not meet any other.
+        if others := tuple(sorted(varying_axes(live) - varying_axes(self), key=str)):
+            live = lax.pmax(live.astype(jnp.int32), others) > 0
+        clear = lambda x, live: where_rows(per_token(live, x.shape[:-1]), x, 1)  # noqa: E731
+        return self.replace(
+            hidden=automatic(clear, mesh_of(self), jax.typeof(self.hidden).sharding.spec, self.hidden, live)
+        )
 
     @property
     def columns(self) -> int:
@@ -101,13 +111,9 @@ def cut_if_possible(head: Head, live: Array) -> Head:
     """The head with its `Function`, if it has one, as a formula for a tile. It stays as it is if there is none."""
     if not isinstance(function := innermost(head), Function):
         return head
-    mesh, spec = mesh_of(head), jax.typeof(function.hidden).sharding.spec
-    # An ignored row may hold NaN. Ones replace it, since zeros are a singular point of a norm.
-    hidden = automatic(
-        lambda x, live: where_rows(per_token(live, x.shape[:-1]), x, 1), mesh, spec, function.hidden, live
-    )
+    mesh, function = mesh_of(head), function.without_ignored_rows(live)
     try:
         with jax.sharding.use_abstract_mesh(mesh):
-            return with_innermost(head, cut_head(lambda: function.replace(hidden=hidden).logits(head.dtype))[0])
+            return with_innermost(head, cut_head(lambda: function.logits(head.dtype))[0])
     except CannotCutError:
         return head

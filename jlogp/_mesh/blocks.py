@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp._base.axes import as_spec, automatic, axes_size, free_axes, mesh_of
-from jlogp._base.shapes import is_float, where_rows
+from jlogp._base.shapes import is_float
 from jlogp._logits.head_fn import Function
 from jlogp._logits.heads import Given, Head, Role, combine, innermost, map_parts, only, with_innermost
 from jlogp._logits.tokens import explicit_layout, flatten_tokens
@@ -67,7 +67,6 @@ def _applied(spec: Spec, head: Head, live: Array) -> Head:
     if not isinstance(function := innermost(head), Function):
         return head
     axes, closure = manual_axes((head,), spec.vocab_axes), function.closure
-    # An ignored row may hold NaN. Ones replace it, since zeros are a singular point of a norm.
-    hidden = gradients.replicated_input(where_rows(live, function.hidden, 1), axes, spec.vocab_grad)
+    hidden = gradients.replicated_input(function.without_ignored_rows(live).hidden, axes, spec.vocab_grad)
     closure = jax.tree.map(lambda x: gradients.of_unknown_kind(x, axes, spec.vocab_grad), closure)
     return with_innermost(head, Given(function.replace(hidden=hidden, closure=closure).logits(head.dtype)))

@@ -222,6 +222,19 @@ def test_data_parallel_with_uneven_work(mapper, head):
     np.testing.assert_allclose(actual, plain(params["matrix"]), atol=1e-5)
 
 
+@pytest.mark.parametrize("after", [lambda z: z, lambda z: jnp.cumsum(z, 1)], ids=["cut", "blocks"])
+def test_a_head_fn_where_only_the_mask_varies(after):
+    masks, head = np.array([[1, 0, 1, 0], [1, 1, 0, 0]], bool), lambda x: after(x / 3 @ KERNEL)
+
+    def total(x, mask):
+        logits = jlogp.lazy_logits(x, head_fn=head)
+        return jlogp.token_logprobs(logits, np.arange(4), mask=mask[0]).sum()[None]
+
+    run = jax.shard_map(total, mesh=mesh(2, 1), in_specs=(P(), P("dp")), out_specs=P("dp"))
+    plain = jax.grad(lambda x: (plain_stats(head(x), np.arange(4)).logprobs * masks.sum(0)).sum())
+    np.testing.assert_allclose(jax.jit(jax.grad(lambda x: run(x, masks).sum()))(HIDDEN), plain(HIDDEN), atol=1e-5)
+
+
 def test_replicated_logits_are_not_shards():
     run = jax.shard_map(lambda z: jlogp.token_logprobs(z, 0, vocab_axis="tp"), mesh=mesh(), in_specs=P(), out_specs=P())
     np.testing.assert_allclose(jax.jit(run)(np.zeros(4)), -np.log(4), rtol=1e-6)
