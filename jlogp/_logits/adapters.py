@@ -85,7 +85,7 @@ class Adapter:
 
         # In blocks, so that neither this nor the gradient of `a` holds a wide copy of the inputs.
         rows = inputs if values is None else lax.stop_gradient(values), live
-        one = jax.checkpoint(lambda row: project(*row, a), prevent_cse=False)
+        one = jax.checkpoint(lambda row: project(row[0], row[1], a), prevent_cse=False)
         low_rank = project(*rows, a) if len(live) <= BLOCK else lax.map(one, rows, batch_size=BLOCK)
         if values is not None:
             low_rank += project(inputs, live, lax.stop_gradient(a))
