@@ -139,7 +139,8 @@ def _plain_stats(x, live, z):
 
 
 def _support(x):
-    return jnp.concatenate([x["labels"][..., None], x["ids"]], -1)
+    # Unlike a concatenation, a sum takes operands with different Explicit shardings.
+    return jnp.pad(x["ids"], ((0, 0), (0, 0), (1, 0))) + (np.arange(4) == 0)[None, None] * x["labels"][..., None]
 
 
 def _plain_stats_on_support(x, live, z):
