@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +16,17 @@ VALUE_LIMIT, CONFIDENT_LIMIT, GRADIENT_LIMIT = 1e-4, 1e-3, 2**-6
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    head: str  # kernel, embedding or array
+    head: str  # kernel, embedding, defer or array
     shape: tuple[int, int, int]
-    route: str  # frozen, trained, entropy or loss
+    route: str  # frozen, trained, kept, entropy, loss or entropy loss
     softcap: float | None = None
     temperature: float = 1.0
     padding: int = 0
+    small_tiles: bool = False  # So that it takes several blocks of rows and several windows of columns.
+    f32: bool = False
 
     def __str__(self) -> str:
-        options = [name for name in ("softcap", "padding") if getattr(self, name)]
+        options = [name for name in ("softcap", "padding", "small_tiles", "f32") if getattr(self, name)]
         return ", ".join([self.route, self.head, " x ".join(map(str, self.shape)), *options])
 
 
@@ -32,12 +35,18 @@ CASES = [
     Case("embedding", (1100, 832, 50_257), "frozen", temperature=0.7, padding=9),
     Case("kernel", (300, 64, 20_032), "entropy", softcap=30.0),
     Case("kernel", (513, 192, 1001), "loss", temperature=0.7),
+    Case("embedding", (700, 256, 20_032), "kept", softcap=30.0, padding=70),
+    Case("defer", (700, 320, 8_256), "loss", padding=3),
+    Case("embedding", (1100, 128, 20_032), "trained", temperature=0.7, small_tiles=True),
+    Case("kernel", (1100, 128, 20_032), "loss", small_tiles=True),
+    Case("defer", (600, 128, 9_001), "entropy loss", softcap=30.0, small_tiles=True),
+    Case("kernel", (300, 100, 9_001), "trained", small_tiles=True, f32=True),
     Case("array", (67, 64, 50_257), "entropy", temperature=0.7, padding=9),
 ]
 TINY_CASES = [Case("embedding", (9, 64, 70), "entropy", softcap=30.0, temperature=0.7, padding=3)]
 
 
-def run(case: Case, implementation: str, same_bits: bool = True) -> Iterator[dict]:
+def run(case: Case, implementation: Any, same_bits: bool = True) -> Iterator[dict]:
     """A row for each bias. They share one compiled program."""
     params, labels, mask = _inputs(case)
     columns = np.arange(case.shape[2])
@@ -65,7 +74,8 @@ def _inputs(case: Case) -> tuple[dict, np.ndarray, np.ndarray]:
     (tokens, width, size), rng = case.shape, np.random.default_rng(0)
     hidden = rng.standard_normal((tokens, width), np.float32)
     matrix = rng.standard_normal((width, size), np.float32) * 2 * width**-0.5
-    params = {"hidden": hidden.astype(jnp.bfloat16), "matrix": matrix.astype(jnp.bfloat16)}
+    dtype = jnp.float32 if case.f32 else jnp.bfloat16
+    params = {"hidden": hidden.astype(dtype), "matrix": matrix.astype(dtype)}
     return params, rng.integers(size - case.padding, size=tokens, dtype=np.int32), rng.random(tokens) < 0.6
 
 
@@ -84,18 +94,25 @@ def _poison(case: Case, params: dict, mask: np.ndarray) -> dict:
     return params
 
 
-def _ours(case: Case, implementation: str, params: dict, labels: jax.Array, mask: jax.Array) -> tuple:
-    logits = params.get("logits")
+def _ours(case: Case, implementation: Any, params: dict, labels: jax.Array, mask: jax.Array) -> tuple:
+    def model(hidden: jax.Array) -> jax.Array:
+        z = jnp.dot(hidden, params["matrix"], preferred_element_type=jnp.float32) + params["bias"]
+        return z if case.softcap is None else case.softcap * jnp.tanh(z / case.softcap)
+
+    def loss(stats: jlogp.TokenStats, weights: jax.Array) -> jax.Array:
+        return weights * (stats.logprobs + stats.entropy if "entropy" in case.route else stats.logprobs)
+
+    logits = jlogp.defer(model)(params["hidden"]) if case.head == "defer" else params.get("logits")
     if logits is None:
         head = {case.head: params["matrix"].T if case.head == "embedding" else params["matrix"]}
         logits = jlogp.lazy_logits(params["hidden"], bias=params["bias"], softcap=case.softcap, **head)
     options = {"mask": mask, "temperature": case.temperature, "implementation": implementation}
-    options["vocab_size"] = case.shape[2] - case.padding
-    weights = _weights(len(labels))
-    if case.route == "loss":
-        return jlogp.token_loss(lambda stats, w: w * stats.logprobs, logits, labels, weights, **options)
-    stats = jlogp.token_stats(logits, labels, **options)
-    return (weights * (stats.logprobs + stats.entropy if case.route == "entropy" else stats.logprobs)).sum(), stats
+    options |= {"vocab_size": case.shape[2] - case.padding, "scratch_bytes": 2**31 if case.route == "kept" else None}
+    with jax.default_matmul_precision("highest" if case.f32 else None):
+        if "loss" in case.route:
+            return jlogp.token_loss(loss, logits, labels, _weights(len(labels)), **options)
+        stats = jlogp.token_stats(logits, labels, **options)
+    return loss(stats, _weights(len(labels))).sum(), stats
 
 
 def _weights(tokens: int) -> np.ndarray:
@@ -119,7 +136,7 @@ def _reference(case: Case, params: dict, labels: np.ndarray, mask: np.ndarray) -
 
     dz = -probs
     dz[label] = -np.expm1(logp[label])
-    if case.route == "entropy":
+    if "entropy" in case.route:
         dz -= probs * (logp + entropy[:, None])
     dz *= _weights(len(mask))[mask, None] / case.temperature
     d_raw = np.zeros((len(mask), case.shape[2]))

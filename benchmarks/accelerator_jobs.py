@@ -75,10 +75,21 @@ def _all_jobs(setup: Setup) -> dict[str, Callable[[], Iterator[dict]]]:
 
 def _check(setup: Setup, implementation: str) -> Iterator[dict]:
     cases = checks.TINY_CASES if setup.tiny else checks.CASES
-    cases = [case for case in cases if implementation == "xla" or case.head != "array"]
+    cases = [case for case in cases if implementation == "xla" or not (case.head == "array" or case.f32)]
     same_bits = not (setup.tiny and implementation == "mosaic_gpu")  # The interpreter rounds by a row's position.
+
+    def check(case: checks.Case) -> list[dict]:
+        backend = setup.backend(implementation)
+        if case.small_tiles:
+            budget = plan.for_platform(jax.default_backend()).within(2**24)._replace(gradient_window=2**19)
+            backend = dataclasses.replace(Xla() if backend == "xla" else backend, budget=budget, is_fixed=True)
+        try:
+            return list(checks.run(case, backend, same_bits))
+        except Exception as error:
+            return [{"name": str(case), "failure": repr(error)[:2000]}]
+
     with concurrent.futures.ThreadPoolExecutor() as pool:  # Compiling is most of the time, and runs in parallel.
-        for rows in pool.map(lambda case: list(checks.run(case, setup.backend(implementation), same_bits)), cases):
+        for rows in pool.map(check, cases):
             yield from rows
 
 

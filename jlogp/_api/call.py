@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypedDict
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jlogp._backends.xla import Xla
+from jlogp._backends.xla import Xla, plan
 from jlogp._base.axes import Axes, as_axes, automatic, mesh_of
 from jlogp._base.shapes import Shape, as_array, check_per_token, check_shape, first_offender, integers, to_int32
 from jlogp._logits.adapters import Adapter
@@ -28,6 +29,9 @@ from jlogp._sweep.spec import Backend, Spec
 from jlogp._sweep.sweeper import COLDEST, Sweeper
 
 IMPLEMENTATIONS = ("xla", "mosaic_gpu")
+LEAST_SCRATCH = 2**24
+# The releases of jax on which the Hopper kernel is the default. Pallas changes from one to the next.
+KERNEL_RELEASES = (0, 11, 2), (0, 12, 2)
 MOST_TOKENS = 2**31 - 2**16  # Rows and columns are indexed in int32.
 
 
@@ -50,6 +54,7 @@ class Options(TypedDict, total=False):
     allowed: ArrayLike | None
     vocab_axis: Hashable
     vocab_grad: str | None
+    scratch_bytes: int | None
     implementation: str | Backend | None
 
 
@@ -147,7 +152,7 @@ def checked_call(options: Options, **named: Logits | ArrayLike) -> Call:
         raise ValueError(f"{first} has shape {full}, but V must be 1 to {MOST_TOKENS}, and so many tokens at most")
     count = token_count(size, columns)
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    backend = _backend(options.get("implementation"))
+    backend = dataclasses.replace(_backend(options.get("implementation")), scratch_bytes=_scratch_bytes(options))
     spec = Spec(backend, size if isinstance(size, VocabLayout) else count, axes, vocab_grad, precision)
     mask, temperature = _mask(options.get("mask"), shape), _temperature(options.get("temperature", 1.0), shape)
     return Call(spec, heads, Tokens(mask, temperature, allowed=_allowed(options.get("allowed"), shape, columns)))
@@ -193,17 +198,31 @@ def _shown_axes(heads: tuple[Head, ...], logits: Iterable[Any]) -> Axes:
     return shown and tuple(axis for axis in shown if axis in mesh_of(heads).auto_axes)
 
 
-def _backend(implementation: str | Backend | None) -> Backend:
+def _backend(implementation: str | Backend | None) -> Xla:
     """Tests and benchmarks pass a back end itself, with tile sizes of their own."""
-    if implementation in (None, "xla"):
-        return Xla()
-    if implementation == "mosaic_gpu":
+    if implementation == "mosaic_gpu" or (implementation is None and _has_hopper()):
         from jlogp._backends.hopper.sweeps import Hopper  # It imports Pallas, which is slow.
 
-        return Hopper()
+        return Hopper(is_default=implementation is None)
+    if implementation in (None, "xla"):
+        return Xla(plan.for_platform(jax.default_backend()))
     if not isinstance(implementation, Xla):
         raise ValueError(f"implementation must be None or one of {IMPLEMENTATIONS}, but is {implementation!r}")
     return implementation
+
+
+def _has_hopper() -> bool:
+    is_hopper = all(getattr(device, "compute_capability", None) == "9.0" for device in jax.local_devices())
+    return is_hopper and KERNEL_RELEASES[0] <= jax.__version_info__ <= KERNEL_RELEASES[1]
+
+
+def _scratch_bytes(options: Options) -> int | None:
+    size = options.get("scratch_bytes")
+    if size is None:
+        return None
+    if not isinstance(size, numbers.Real) or not LEAST_SCRATCH <= size < math.inf:
+        raise ValueError(f"scratch_bytes must be a Python number of at least {LEAST_SCRATCH} (16 MiB), but is {size!r}")
+    return int(size)
 
 
 def _vocab_size(given: int | VocabLayout | None, logits: Iterable[Any]) -> int | VocabLayout | None:

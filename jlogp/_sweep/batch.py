@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jlogp._base.bfloat16 import move
 from jlogp._logits.heads import STATIC, Head, Role, map_parts, parts
+from jlogp._sweep.in_place import CHEAP_COPY
 
 T = TypeVar("T")
 
@@ -38,9 +39,11 @@ class Padding:
     """Which columns hold a token."""
 
     is_token: Any
+    # No device has padding before this column. None once the heads' padding has been cleared.
+    start: int | None = dataclasses.field(default=None, metadata=STATIC)
 
     def roles(self) -> "Padding":
-        return Padding(Role(False, 1, -1))
+        return Padding(Role(False, 1, -1), self.start)
 
 
 @jax.tree_util.register_dataclass
@@ -88,7 +91,7 @@ class Batch:
     def take_rows(self, index: Array) -> "Batch":
         """The rows at `index`. One past the end gives a row that is not live."""
         rows = map_parts(lambda x, role: move(gather_rows, index, x) if role.tokens else x, self)
-        return rows.with_tokens(live=index < self.rows)
+        return rows.with_tokens(live=rows.live & (index < self.rows))
 
     def window(self, step: Array | int, width: int) -> tuple["Batch", Array | int]:
         """Window number `step`, and its first column.
@@ -96,23 +99,34 @@ class Batch:
         The last window overlaps the one before it, so that nothing is padded. Its repeated columns count as padding.
         """
         start = jnp.minimum(step * width, self.columns - width) if self.columns % width else step * width
-        tile = (self if width == self.columns else slice_columns(self, start, width)).without_padding()
-        tile = tile.replace(bans=tile.bans.narrowed()) if tile.bans and width < self.columns else tile
+        is_whole = width == self.columns
+        tile = (self if is_whole else slice_columns(self, start, width)).without_padding(in_place=is_whole)
+        tile = tile.replace(bans=tile.bans.narrowed()) if tile.bans and not is_whole else tile
         if self.columns % width:
             is_new = jnp.arange(width) >= step * width - start
             tile = tile.replace(padding=Padding(is_new if tile.padding is None else is_new & tile.padding.is_token))
         ids = None if self.ids is None else jnp.where(self.ids >= step * width, self.ids - start, -1)
         return tile.with_tokens(ids=ids), start
 
-    def without_padding(self) -> "Batch":
-        """With harmless padding columns in the heads: a NaN there would reach other gradients as `0 * NaN`."""
+    def without_padding(self, *, in_place: bool = False) -> "Batch":
+        """With harmless padding columns in the heads: a NaN there would reach other gradients as `0 * NaN`.
+
+        With `in_place`, a large matrix that a matmul reads as it stands is not copied. Its padding then stays, and
+        `padding.start` tells a gradient's matmul where to look for it.
+        """
         if (padding := self.padding) is None:
             return self
+        in_place &= padding.start is not None and self.tangents is None
+        pairs = [pair for head in self.heads if in_place and not head.derives_matrix for pair in head.factors()]
+        sizes = {pair.right.size for pair in pairs if pair.right.size > CHEAP_COPY}
+        sizes = set() if any(head.derives_matrix for head in self.heads) else sizes
 
         def clear(x: Array, role: Role) -> Array:
-            return x if role.tokens or role.vocab is None else self.filled(x, padding.is_token, role.vocab)
+            stays = role.tokens or role.vocab is None or x.size in sizes
+            return x if stays else self.filled(x, padding.is_token, role.vocab)  # type: ignore[arg-type]
 
-        return self.replace(heads=map_parts(clear, self.heads), tangents=map_parts(clear, self.tangents))
+        heads, tangents = map_parts(clear, self.heads), map_parts(clear, self.tangents)
+        return self.replace(heads=heads, tangents=tangents, padding=padding if sizes else Padding(padding.is_token))
 
     def filled(self, x: Array, keep: Array, axis: int) -> Array:
         """`x` with values at which the heads' formulas are finite, in the places along `axis` that are not kept.

@@ -12,7 +12,7 @@ from jlogp._sweep import moments
 from jlogp._sweep.batch import Batch, Inputs, has_few_picks
 from jlogp._sweep.in_place import Cut, rewrite_rows
 from jlogp._sweep.moments import Moments
-from jlogp._sweep.spec import Jacobian, Partial, Spec, Summary
+from jlogp._sweep.spec import Jacobian, Kept, Partial, Spec, Summary
 from jlogp._sweep.tile import Products, pull_back
 
 
@@ -20,7 +20,9 @@ def worth_keeping(spec: Spec, batch: Batch, wanted: Inputs | None) -> Jacobian:
     """The types of the derivatives to accumulate in the forward sweep, at one matmul each. Empty if none would do."""
     if wanted is None or spec.statistic is None or not all(role.is_row for _, role in parts(wanted)):
         return {}
-    if (batch.ids is not None and not has_few_picks(batch)) or not spec.backend.can_skip_backward(spec, wanted, None):
+    if batch.ids is not None and not has_few_picks(batch):
+        return {}
+    if not spec.backend.can_keep_jacobian(spec, batch, wanted):
         return {}
     statistic = spec.statistic
     found: Jacobian = {}
@@ -34,9 +36,9 @@ def worth_keeping(spec: Spec, batch: Batch, wanted: Inputs | None) -> Jacobian:
     return found
 
 
-def covers(jacobian: Jacobian, cotangents: Summary) -> bool:
-    """Whether it has the derivatives of every sum that has a cotangent. The entropy's is not kept on the chance."""
-    has_scores = any(partial.field == "weighted" for partial in jacobian)
+def covers(saved: Jacobian | Kept, cotangents: Summary) -> bool:
+    """Whether it serves every sum that has a cotangent. The entropy's derivative is rarely used, so it is not saved."""
+    has_scores = saved.has_logits if isinstance(saved, Kept) else any(key.field == "weighted" for key in saved)
     return has_scores or all(ct.weighted is None for ct in cotangents.moments)
 
 

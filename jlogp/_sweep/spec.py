@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
+import jax
 from jax import Array
 
 from jlogp._base.axes import Axes
+from jlogp._logits.heads import STATIC, Role
 from jlogp._logits.layout import VocabLayout
 from jlogp._sweep.batch import Batch, Inputs
 from jlogp._sweep.moments import Moments
@@ -52,6 +54,21 @@ class Partial(NamedTuple):
 Jacobian = dict[Partial, Inputs]  # Each row's derivatives by that row's own inputs.
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """Tiles that the forward pass keeps, so that the backward pass does not multiply them again."""
+
+    live: Any  # [N] the rows that the tiles hold, moved to the front in this order.
+    tiles: Any
+    # Whether they are the matmul's own results, which serve any gradient. Exponentials do not serve the entropy's.
+    has_logits: bool = dataclasses.field(metadata=STATIC)
+
+    def roles(self) -> "Kept":
+        """They are not in token order, so `vmap` must not take them for arrays of rows."""
+        return jax.tree.map(lambda _: Role(False, 0), self)
+
+
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """Everything about a call that is known when it is traced."""
@@ -93,20 +110,35 @@ class Backend(Protocol):
     def check(self, spec: Spec, batch: Batch) -> None:
         """Raise `ValueError` unless it can run the sweep."""
 
-    def can_skip_backward(self, spec: Spec, zeros: Inputs, cotangents: Summary | None) -> bool:
-        """Whether it can give these gradients by `forward` or, with a loss that has these `cotangents`, by `fused`."""
+    def can_keep_jacobian(self, spec: Spec, batch: Batch, wanted: Inputs) -> bool:
+        """Whether `forward` can give each row's derivatives by these inputs."""
+
+    def can_fuse(self, wanted: Inputs) -> bool:
+        """Whether `fused` has room to sum these gradients in f32."""
+
+    def kept(self, spec: Spec, batch: Batch, wanted: Inputs, loss: Summary | None) -> Kept | None:
+        """The types of what `keep` would give for these gradients, or None if there is no room or no gain.
+
+        `loss` has the types of the cotangents, if `spec.loss` tells them.
+        """
 
     def function_rows(self, columns: int) -> int:
         """How many rows of a head function's logits one device may hold at a time."""
 
-    def on(self, platform: str) -> "Backend":
-        """Itself, with the tile sizes for the platform that the program is lowered for."""
+    def on(self, platform: str, is_partitioned: bool) -> "Backend":
+        """The back end for the platform that the program is lowered for, with that platform's tile sizes.
+
+        `is_partitioned` says that the compiler will split the sweep over devices, as no `shard_map` has done so.
+        """
 
     def forward(self, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[Summary, Jacobian]:
         """Each row's summary, and the derivatives of its sums."""
 
-    def backward(self, spec: Spec, batch: Batch, zeros: Inputs) -> Inputs:
-        """The gradients for `batch.cotangents`, from tiles that are made again."""
+    def keep(self, spec: Spec, batch: Batch, zeros: Kept) -> tuple[Summary, Kept]:
+        """Each row's summary, and the tiles that it came from."""
+
+    def backward(self, spec: Spec, batch: Batch, zeros: Inputs, kept: Kept | None) -> Inputs:
+        """The gradients for `batch.cotangents`, from tiles that were kept or are made again."""
 
     def fused(self, spec: Spec, batch: Batch, zeros: Inputs) -> tuple[Summary, Inputs]:
         """The summary and the gradients of `spec.loss`, from tiles that are made once."""

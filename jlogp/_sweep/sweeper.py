@@ -170,8 +170,13 @@ class Sweeper:
         return Summary(merged, picked)
 
     def _padding(self) -> Padding | None:
-        is_padded = self.spec.token_count < self.columns * self.shards
-        return Padding(self._tokens_of(jnp.arange(self.columns)) >= 0) if is_padded else None
+        size, count = self.spec.vocab_size, self.spec.token_count
+        if count == self.columns * self.shards:
+            return None
+        start = max(count - (self.shards - 1) * self.columns, 0)
+        if isinstance(size, VocabLayout):
+            start = int((size.token_ids.reshape(self.shards, -1) < 0).any(axis=0).argmax())
+        return Padding(self._tokens_of(jnp.arange(self.columns)) >= 0, start)
 
     def _tokens_of(self, columns: Array) -> Array:
         """The token in each of this device's columns; -1 for padding."""

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jlogp._base.bfloat16 import round_to
+from jlogp._base.bfloat16 import move, round_to
 from jlogp._base.shapes import where_rows
 from jlogp._logits.heads import Factors, Head, combine, map_parts
 from jlogp._sweep import moments, picks
-from jlogp._sweep.batch import Batch, Inputs
+from jlogp._sweep.batch import Batch, Inputs, Padding
+from jlogp._sweep.in_place import CHEAP_COPY
 from jlogp._sweep.spec import Spec, Summary
 
 Products = list[list[Array]]  # For each head, the results of its matmuls.
@@ -116,19 +117,15 @@ def _pull_back_head(tile: Batch, head: Head, products: list[Array], dz: Array, l
     def finish(some: Head, products: list[Array]) -> Array:
         return combine(some, head).finish(products, dtype).astype(dtype)
 
-    def factors(some: Head) -> list[Factors]:
-        return jax.tree.map(lambda x: x.astype(dtype), combine(some, head).factors(dtype))
-
     products, dtype = list(map(filled, products)), tile.dtype
     head = map_parts(lambda x, role: filled(x, role.vocab is not None) if role.tokens else x, head)
     wanted = map_parts(lambda _, role, x: x.astype(dtype), like, head)
     direct, d_products = jax.vjp(finish, wanted, products)[1](cleared(dz))
     d_products = d_products if head.is_plain else list(map(cleared, d_products))
     # Forward mode transposes this function, and has no use for the rounding that speeds up a gradient's matmuls.
-    pairs = head.factors() if tile.tangents is None else factors(wanted)
-    d_factors = [_pull_back_matmul(pair, d_product) for pair, d_product in zip(pairs, d_products, strict=True)]
-    (through_matmuls,) = jax.vjp(factors, wanted)[1](d_factors)
-    grads = jax.tree.map(lax.add, direct, through_matmuls)
+    pairs = head.factors() if tile.tangents is None else _wide_factors(head, wanted, dtype)
+    d_factors = [pull_back_matmul(*both, tile.padding) for both in zip(pairs, d_products, strict=True)]
+    grads = jax.tree.map(lax.add, direct, pull_back_factors(head, like, d_factors, dtype))
     if head.is_plain:
         return grads
     # With no row or no column to copy, the formula has run on ones.
@@ -136,13 +133,53 @@ def _pull_back_head(tile: Batch, head: Head, products: list[Array], dz: Array, l
     return jax.tree.map(lambda x: jnp.where(has_any, x, 0), grads)
 
 
-def _pull_back_matmul(pair: Factors, d_product: Array) -> Factors:
+def pull_back_factors(head: Head, like: Head, d_factors: list[Factors], dtype: Any) -> Head:
+    """From the gradients of the matmuls' operands to those of the parts that are not None in `like`."""
+    wanted = map_parts(lambda _, role, x: x.astype(dtype), like, head)
+    return jax.vjp(lambda some: _wide_factors(head, some, dtype), wanted)[1](d_factors)[0]
+
+
+def _wide_factors(head: Head, some: Head, dtype: Any) -> list[Factors]:
+    return jax.tree.map(lambda x: x.astype(dtype), combine(some, head).factors(dtype))
+
+
+def pull_back_matmul(pair: Factors, d_product: Array, padding: Padding | None = None) -> Factors:
+    """The gradients of a matmul's operands, in f32 or wider. `d_product` is 0 in the columns of `padding`."""
     # bf16 has the range for small probabilities and a fast matmul; f16 lacks the range.
-    dtype, is_bf16 = d_product.dtype, pair.left.dtype == pair.right.dtype == jnp.bfloat16
+    dtype, is_bf16 = (
+        jnp.promote_types(d_product.dtype, jnp.float32),
+        pair.left.dtype == pair.right.dtype == jnp.bfloat16,
+    )
     d_product = round_to(d_product, pair.left.dtype) if is_bf16 else d_product
     operands = (pair.left, d_product) if pair.vocab == -1 else (d_product, pair.left)
-    d_left = pair.dot(d_product, pair.right, -1, pair.vocab, dtype)
+    d_left = _times_matrix(pair, d_product, padding, dtype)
     return Factors(d_left, pair.dot(*operands, 0, 0, dtype), pair.vocab, pair.precision)
+
+
+def _times_matrix(pair: Factors, d_product: Array, padding: Padding | None, dtype: Any) -> Array:
+    """If padding that has not been cleared holds NaN or an infinity, the matrix is cleared a window at a time."""
+    axis, columns = pair.vocab % 2, d_product.shape[1]
+
+    def whole() -> Array:
+        return pair.dot(d_product, pair.right, -1, pair.vocab, dtype)
+
+    if padding is None or padding.start is None or pair.right.size <= CHEAP_COPY:
+        return whole()
+    width = max(CHEAP_COPY // pair.left.shape[1], 1)
+
+    def add_window(step: Array, total: Array) -> Array:
+        start = jnp.minimum(step * width, columns - width)
+        is_new = lax.dynamic_slice_in_dim(padding.is_token, start, width) & (start + jnp.arange(width) >= step * width)
+        window = move(lambda i, x: lax.dynamic_slice_in_dim(x, i, width, axis), start, pair.right)
+        window = jnp.where(lax.expand_dims(is_new, (1 - axis,)), window, 0)
+        part = move(lambda i, x: lax.dynamic_slice_in_dim(x, i, width, 1), start, d_product)
+        return total + pair.dot(part, window, -1, pair.vocab, dtype)
+
+    def by_windows() -> Array:
+        return lax.fori_loop(0, -(-columns // width), add_window, jnp.zeros(pair.left.shape, dtype))
+
+    is_finite = jnp.isfinite(lax.slice_in_dim(pair.right, padding.start, None, axis=axis)).all()
+    return lax.cond(is_finite, whole, by_windows)
 
 
 def push_forward(spec: Spec, tile: Batch) -> Summary:

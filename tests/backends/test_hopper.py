@@ -22,8 +22,8 @@ from jlogp._backends.hopper.sweeps import Hopper
 
 # With small tiles, blocks and windows, and so few multiprocessors that each takes several tiles.
 TILING = hopper.Tiling(columns=128, cluster=1, blocks=2, interpret=True)
-BUDGET = Hopper().budget._replace(rows=(128, 128), gradient_window=128 * 64)
-KERNEL = {"implementation": Hopper(BUDGET, tiling=TILING)}
+BUDGET = Hopper().budget._replace(rows=(128, 128), gradient_rows=None, gradient_window=128 * 64)
+KERNEL = {"implementation": Hopper(BUDGET, True, tiling=TILING)}
 EVERYTHING = {"bias": True, "softcap": 4.0, "temperature": 2, "masked": True, "vocab_size": 190}
 Bf16Problem = functools.partial(Problem, width=64, columns=201, dtype="bfloat16")
 
@@ -35,11 +35,13 @@ def no_races(capfd):
 
 
 class NoBackwardSweep(Hopper):
-    def backward(self, spec, batch, zeros):
+    def backward(self, spec, batch, zeros, kept):
+        if kept is not None:
+            return super().backward(spec, batch, zeros, kept)
         raise AssertionError("the gradient should come from the forward pass")
 
 
-FORWARD_ONLY = {"implementation": NoBackwardSweep(BUDGET, tiling=TILING)}
+FORWARD_ONLY = {"implementation": NoBackwardSweep(BUDGET, True, tiling=TILING)}
 
 
 def test_every_option():
@@ -59,9 +61,9 @@ def test_a_confident_label_and_an_offset_cost_no_second_launch(monkeypatch):
     launches, summarize = [], epilogues.summarize
 
     def counted(*args, **kwargs):
-        summary, emitted = summarize(*args, **kwargs)
-        count = lambda picked: launches.append(None) or picked
-        return summary._replace(picked=jax.pure_callback(count, summary.picked, summary.picked)), emitted
+        written = summarize(*args, **kwargs)
+        count, picked = lambda picked: launches.append(None) or picked, written.summary.picked
+        return written._replace(summary=written.summary._replace(picked=jax.pure_callback(count, picked, picked)))
 
     def total(hidden):
         logits = jlogp.lazy_logits(hidden, kernel=params["matrix"], bias=60.0 * (np.arange(64) == 3) - 300)
@@ -137,9 +139,8 @@ def test_bits_depend_on_neither_the_gradient_nor_the_mask(monkeypatch):
 
 
 def test_blocks_past_the_live_rows_are_skipped():
-    ones = jnp.ones((384, 64), jnp.bfloat16)
-    operands = hopper.Operands(ones, ones[:128], (), (), jnp.int32(129))
-    sums, _ = hopper.multiply(lambda _, z, *__: (z.sum(axis=1), None), operands, 0, TILING, approx_math=True)
+    ones, add_up = jnp.ones((384, 64), jnp.bfloat16), lambda _, part: (part.product.sum(axis=1), None)
+    sums, _ = hopper.multiply(add_up, hopper.Operands(ones, ones[:128], 129, 64), hopper.Layout(0, 0), TILING)
     np.testing.assert_array_equal(sums[0], np.repeat([64 * 64, 64 * 64, np.nan], 128))
 
 

@@ -1,1 +1,1 @@
-"""Accelerator kernels. Each imports Pallas, so it is imported only when an `implementation` names it."""
+"""A fused kernel for Hopper GPUs. Its modules import Pallas, so they are imported only when a call needs them."""

@@ -1,34 +1,69 @@
-"""What the Hopper kernel does with a tile of logits while it is in registers: the sweep's own maths, on one pick."""
+"""What the kernel does with a tile of logits while it is in registers. The arithmetic is the sweep's own.
+
+Every batch here has a `KernelHead`, and at most one picked column for each row: its label.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp._backends.hopper import kernel
-from jlogp._backends.hopper.kernel import Tiling
-from jlogp._logits.heads import Given, Role, innermost, map_parts, with_innermost
+from jlogp._backends.hopper.kernel import LAB, Part, Tiling
+from jlogp._logits.heads import Given, Role, map_parts
 from jlogp._sweep import moments, picks
-from jlogp._sweep.batch import Batch, Inputs, Padding
+from jlogp._sweep.batch import Batch, Padding
 from jlogp._sweep.moments import Moments, Statistic
 from jlogp._sweep.spec import Spec, Summary
-from jlogp._sweep.tile import final_logits, logit_gradients, pull_back
+from jlogp._sweep.tile import final_logits, logit_gradients
+
+
+class Written(NamedTuple):
+    """What `summarize` gives. Rows past `height` hold anything."""
+
+    summary: Summary
+    matrix: Any  # [N, V], if one was asked for.
+    label_slope: Any  # [N] the derivative of the label's logit by its product, beside exponentials.
+
+
+class _InRegisters(NamedTuple):
+    tile: Batch  # Its head is the logits, as an array.
+    slope: Array  # Their derivative by the product.
+    part: Part  # Its flag says whether the tile holds a label or padding.
 
 
 def summarize(
-    tiling: Tiling, spec: Spec, batch: Batch, origin: Array | None = None, *, with_pick: bool = False
-) -> tuple[Summary, Any]:
-    """The rows' summary and, given an `origin [N]`, bf16 `exp(z - origin)` times the soft-cap's slope.
+    tiling: Tiling,
+    spec: Spec,
+    batch: Batch,
+    height: Array | int,
+    write: Literal["product", "exponentials"] | None = None,
+    origin: Array | None = None,
+) -> Written:
+    """The summary of the first `height` rows, and perhaps a matrix for their gradient.
 
-    The picked column of that holds 0, or with `with_pick` the slope alone. Rows that are not live hold anything.
+    The product is in f32. The exponentials are `exp(z - origin[:, None])` times the slope, in bf16. They are 0 in the
+    label's column and wherever they would not be finite, so that a row which is given no weight adds nothing.
     """
 
-    def epilogue(before: Any, tile: Batch) -> tuple[Any, Array | None]:
-        (z,), statistic = final_logits(tile, [[]]), spec.statistic
-        picked = jnp.where(picks.hits(z, tile.ids), z, 0).sum(axis=1)
-        z = picks.ban(z, tile.ids)
+    def epilogue(before: Any, now: _InRegisters) -> tuple[Any, Array | None]:
+        tile, statistic = now.tile, spec.statistic
+        (z,) = final_logits(tile.replace(padding=None), [[]])
+        nothing = [jnp.zeros(len(z), z.dtype)] * (0 if tile.ids is None else 2 if write == "exponentials" else 1)
+
+        def without_label_or_padding(z: Array) -> tuple[Array, list[Array]]:
+            z = z if tile.padding is None else jnp.where(tile.padding.is_token[None], z, -jnp.inf)
+            picked = [jnp.where(picks.hits(z, tile.ids), x, 0).sum(axis=1) for x in (z, now.slope)[: len(nothing)]]
+            return z if tile.ids is None else picks.ban(z, tile.ids), picked
+
+        # Few tiles hold either, and the comparisons would be a third of the epilogue.
+        z, picked = (
+            lax.cond(now.part.flag, without_label_or_padding, lambda z: (z, nothing), z)
+            if LAB.rare
+            else without_label_or_padding(z)
+        )
         peak = jnp.maximum(z.max(axis=1), jnp.finfo(z.dtype).min if before is None else before[0].peak)
         (shifted,) = moments.shift([z], [peak])
         e = jnp.exp(shifted)
@@ -36,31 +71,34 @@ def summarize(
         results = Moments(peak, e.sum(axis=1), weighted), picked
         if before is not None:
             (merged,) = moments.add(moments.rescale(statistic, before[:1], [peak]), results[:1])
-            results = merged, before[1] + picked
-        if tile.tokens.extras is None:
-            return results, None
+            results = merged, jax.tree.map(jnp.add, before[1], picked)
+        if write != "exponentials":
+            return results, now.part.product if write else None
         e *= jnp.exp(peak - tile.tokens.extras)[:, None]
-        e = jnp.where(picks.hits(e, tile.ids), 1, e) if with_pick else e
-        return results, _pull_back(tile.with_tokens(temperature=None), e)[0]
+        e *= now.slope
+        return results, jnp.where(jnp.abs(e) < jnp.inf, e, 0).astype(jnp.bfloat16)
 
-    (tiles, picked), emitted = _multiply(tiling, epilogue, batch.with_tokens(extras=origin), skip=True)
-    return Summary((_merge(spec.statistic, tiles),), picked.sum(axis=0)[:, None]), emitted
+    (tiles, picked), matrix = _multiply(tiling, epilogue, batch.with_tokens(extras=origin), height)
+    logit, slope, *_ = *(x.sum(axis=0) for x in picked), None, None
+    return Written(Summary((_merge(spec.statistic, tiles),), None if logit is None else logit[:, None]), matrix, slope)
 
 
-def product_gradient(tiling: Tiling, spec: Spec, batch: Batch, with_temperature: bool) -> tuple[Any, Array | None]:
-    """The bf16 gradient of the matmul's result, and perhaps the temperature's."""
+def product_gradient(tiling: Tiling, spec: Spec, batch: Batch) -> Array:
+    """The bf16 gradient of the product for `batch.cotangents`, which is 0 in padding and in rows that are not live."""
 
-    def epilogue(before: Array | None, tile: Batch) -> tuple[Array | None, Array]:
+    def epilogue(_: None, now: _InRegisters) -> tuple[None, Array]:
+        tile = now.tile
         (dz,) = logit_gradients(spec, tile, [[]])
-        d_product, d_temperature = _pull_back(tile, dz, tile.live, with_temperature=with_temperature)
-        return d_temperature if before is None else before + d_temperature, d_product
+        dz = dz if tile.tokens.temperature is None else moments.scale_rows(1 / tile.tokens.temperature, dz)
+        dz = jnp.where(tile.live[:, None], dz * now.slope, 0)
+        dz = dz if tile.padding is None else jnp.where(tile.padding.is_token[None], dz, 0)
+        return None, dz.astype(jnp.bfloat16)
 
-    d_temperature, d_product = _multiply(tiling, epilogue, batch.with_tokens(extras=None), skip=False)
-    return d_product, None if d_temperature is None else d_temperature.sum(axis=0)
+    return _multiply(tiling, epilogue, batch.with_tokens(extras=None), batch.rows)[1]
 
 
 def aligned(batch: Batch, multiple: int = kernel.SPAN) -> Batch:
-    """With padding columns up to a multiple. TMA needs that of the head, so an odd one is copied."""
+    """With padding columns up to a multiple. TMA needs that of the head, so one of an odd width is copied."""
     if not (extra := -batch.columns % multiple):
         return batch
 
@@ -70,48 +108,47 @@ def aligned(batch: Batch, multiple: int = kernel.SPAN) -> Batch:
     return map_parts(pad, batch.replace(padding=batch.padding or Padding(jnp.ones(batch.columns, bool))))
 
 
-def _pull_back(
-    tile: Batch, dz: Array, used: Array | None = None, *, with_temperature: bool = False
-) -> tuple[Array, Any]:
-    """The bf16 gradient of the product, and perhaps the temperature's. Clearing it last takes the fewest registers."""
-    heads = map_parts(lambda x, role: x if role.tokens else None, tile.heads)
-    like = Inputs(heads, tile.tokens.temperature if with_temperature else None)
-    grads = pull_back(tile.replace(padding=None), [[]], [dz], like, None)
-    (d_product,) = jax.tree.leaves(grads.heads)
-    d_product = d_product if used is None else jnp.where(used[:, None], d_product, 0)
-    d_product = d_product if tile.padding is None else jnp.where(tile.padding.is_token[None], d_product, 0)
-    return d_product.astype(jnp.bfloat16), grads.temperature
-
-
 def _multiply(
-    tiling: Tiling, epilogue: Callable[[Any, Batch], tuple[Any, Array | None]], batch: Batch, *, skip: bool
-) -> tuple[Any, Array | None]:
-    """Run `epilogue(results so far, tile)` in the kernel. With `skip`, only as far as the last live row.
+    tiling: Tiling, epilogue: Callable[[Any, _InRegisters], tuple[Any, Array | None]], batch: Batch, height: Array | int
+) -> tuple[Any, Any]:
+    """Run `epilogue(vectors so far, part of a tile)` in the kernel, on the first `height` rows."""
+    ((pair,), padded) = aligned(batch).heads[0].factors(), aligned(batch, tiling.columns)
+    head: Any = padded.heads[0]
+    tanh = jnp.tanh if tiling.interpret else kernel.exact_tanh
+    rows = batch.tokens._replace(labels=None), batch.cotangents, head.row_vectors
+    columns = padded.padding, head.column_vectors
 
-    In the tile, the head's matmul has been replaced by its result.
-    """
-    tokens, (pair,) = batch.rows, innermost(aligned(batch).heads[0]).factors()
-    padded = aligned(batch, tiling.columns)
-    head = with_innermost(padded.heads[0], Given(None))
-    rows, columns = (batch.tokens._replace(labels=None), batch.cotangents), (head, padded.padding)
-
-    def in_registers(before: Any, product: Array, first: Array, *loaded: Any) -> tuple[Any, Array | None]:
-        (own, cotangents), (head, padding) = jax.tree.map(_unpack, loaded, (rows, columns))
-        own = own._replace(ids=(loaded[0][0].ids - first)[:, None])
-        tile = Batch((with_innermost(head, Given(product)),), own, padding, batch.dtype, cotangents)
-        return epilogue(before, tile)
+    def in_registers(before: Any, part: Part) -> tuple[Any, Array | None]:
+        tokens, cotangents, row_vectors = jax.tree.map(_unpack, part.rows, rows)
+        padding, column_vectors = jax.tree.map(_unpack, part.columns, columns)
+        tokens = tokens if batch.ids is None else tokens._replace(ids=(part.rows[0].ids - part.first_column)[:, None])
+        logits, slope = head.formula(part.product, row_vectors, column_vectors, tanh)
+        tile = Batch((Given(logits),), tokens, padding, batch.dtype, cotangents)
+        return epilogue(before, _InRegisters(tile, slope, part))
 
     def pad(x: Array) -> Array:
-        return jnp.pad(x, [(0, -tokens % tiling.rows)] + [(0, 0)] * (x.ndim - 1))
+        return jnp.pad(x, [(0, -batch.rows % tiling.rows)] + [(0, 0)] * (x.ndim - 1))
 
-    count = jnp.max(jnp.where(batch.live, jnp.arange(1, tokens + 1), 0)) if skip else jnp.array(tokens)
-    packed_rows, packed_columns = jax.tree.map(_pack, (rows, columns))
-    operands = kernel.Operands(pad(pair.left), pair.right, jax.tree.map(pad, packed_rows), packed_columns, count)
-    approx_math = getattr(head, "softcap", None) is None
-    per_tile, emitted = kernel.multiply(in_registers, operands, pair.vocab % 2, tiling, approx_math=approx_math)
-    return jax.tree.map(lambda x: x[:, :tokens], per_tile), None if emitted is None else emitted[
-        :tokens, : batch.columns
-    ]
+    packed_rows, packed_columns = jax.tree.map(lambda x: pad(_pack(x)), rows), jax.tree.map(_pack, columns)
+    flags = _has_label_or_padding(tiling, packed_rows[0], padded)
+    operands = kernel.Operands(
+        pad(pair.left), pair.right, height, pair.left.shape[1], packed_rows, packed_columns, flags
+    )
+    vectors, matrix = kernel.multiply(in_registers, operands, kernel.Layout(0, pair.vocab % 2), tiling)
+    vectors = jax.tree.map(lambda x: x[:, : batch.rows], vectors)
+    return vectors, None if matrix is None else matrix[: batch.rows, : batch.columns]
+
+
+def _has_label_or_padding(tiling: Tiling, tokens: Any, padded: Batch) -> Array:
+    """For each tile of columns and each warpgroup's rows."""
+    tiles = padded.columns // tiling.columns
+    flags = jnp.zeros((tiles, len(tokens.live) // kernel.GROUP_ROWS), bool)
+    if tokens.ids is not None:
+        places = (tokens.ids // tiling.columns).reshape(1, -1, kernel.GROUP_ROWS)
+        flags |= (places == jnp.arange(tiles)[:, None, None]).any(axis=2)
+    if padded.padding is not None:
+        flags |= ~padded.padding.is_token.reshape(tiles, -1).all(axis=1, keepdims=True)
+    return flags.astype(jnp.int32)
 
 
 def _pack(x: Array) -> Array:

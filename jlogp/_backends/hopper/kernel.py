@@ -1,7 +1,8 @@
-"""A Hopper matmul whose product never leaves the registers: an epilogue turns each tile into what is kept.
+"""A Hopper matmul whose product stays in registers, where an epilogue turns each tile into what is kept.
 
-One block stays on each multiprocessor and works through the tiles. In it, one warpgroup feeds a ring of shared-memory
-stages by TMA, and two multiply 64 rows each with `wgmma`. The ring refills while they run the epilogue.
+One thread block stays on each multiprocessor and works through the tiles. In it, one warpgroup fills a ring of
+shared-memory stages by TMA, and two others multiply 64 rows each with `wgmma`. The ring refills while they run the
+epilogue. Unlike a library's matmul, this one reads its height and depth at run time, so ignored tokens cost nothing.
 """
 
 import dataclasses
@@ -22,16 +23,26 @@ SPAN = 64  # bf16 elements in the 128-byte swizzle. Every axis that TMA reads or
 H100_MULTIPROCESSORS = 132
 _CLUSTERS, _BLOCKS, _GROUPS = "jlogp_clusters", "jlogp_blocks", "jlogp_groups"
 
-# Folded over a tile, `SPAN` columns at a time so that it needs few registers beside the accumulator:
-# (the last part's results or None, product, its first column, row vectors, column vectors) -> (results, bf16 or None)
-Epilogue = Callable[[Any, Array, Array, Any, Any], tuple[Any, Array | None]]
+
+class Part(NamedTuple):
+    """`GROUP_ROWS` by `SPAN` elements of the product. So few at a time need few registers beside the accumulator."""
+
+    product: Array
+    first_column: Array
+    rows: Any  # The matching pieces of `Operands.rows` and `Operands.columns`.
+    columns: Any
+    flag: Any  # The tile's entry of `Operands.flags`.
+
+
+# It is folded over a tile's parts: (the vectors so far or None, a part) -> (the vectors, a matrix to write or None).
+Epilogue = Callable[[Any, Part], tuple[Any, Array | None]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     columns: int = 256  # The widest `wgmma`: its accumulator takes 128 registers a thread.
     stages: int = 4  # 48 KiB each at that width.
-    cluster: int = 2  # Blocks, one above the other, that share each load of the matrix.
+    cluster: int = 2  # Blocks, one above the other, that share each load of `right`.
     band: int = 8  # Tiles side by side before the next rows, so that the blocks running together share L2.
     blocks: int | None = None  # By default, one for each multiprocessor.
     interpret: bool = False  # Run in Pallas' interpreter, with race detection, on any platform.
@@ -40,59 +51,68 @@ class Tiling:
     def rows(self) -> int:
         return self.cluster * GROUPS * GROUP_ROWS
 
+    @property
+    def clusters(self) -> int:
+        # A host that only compiles has no GPU to ask.
+        return (self.blocks or getattr(jax.local_devices()[0], "core_count", H100_MULTIPROCESSORS)) // self.cluster
+
 
 class Operands(NamedTuple):
-    hidden: Any  # [N, D]
-    matrix: Any  # [V, D] or [D, V]
-    rows: Any  # A pytree of [N].
-    columns: Any  # A pytree of [V], filled up to whole tiles.
-    count: Any  # How many rows, from the first, are wanted. The results of blocks past them are left unwritten.
+    left: Any  # [M, K], or [K, M] if the layout says so.
+    right: Any  # [N, K] or [K, N].
+    height: Any  # How many rows of the product are wanted. Tiles past them are left unwritten.
+    depth: Any  # How much of K to sum over, at least 1. It is rounded up to a multiple of `SPAN`.
+    rows: Any = ()  # A pytree of [M].
+    columns: Any = ()  # A pytree of [N], filled up to whole tiles.
+    flags: Any = None  # [tiles along N, M / GROUP_ROWS] int32, for the epilogue to branch on.
 
 
-def multiply(
-    epilogue: Epilogue, operands: Operands, vocab_axis: int, tiling: Tiling, *, approx_math: bool
-) -> tuple[Any, Array | None]:
-    """The epilogue's results, each `[tiles, N]`, and its bf16 parts as one `[N, V]`.
+class Layout(NamedTuple):
+    left_axis: int  # The axis of `left` that gives the product's rows.
+    right_axis: int  # The axis of `right` that gives the product's columns.
+    splits: int = 1  # K is cut into this many equal runs, so that a small product still fills the GPU.
 
-    `approx_math` uses the hardware's own functions: its `exp` is as good as f32, but its `tanh` has 11 bits.
-    """
-    tokens, size = len(operands.hidden), operands.matrix.shape[vocab_axis]
-    assert (
-        not tokens % tiling.rows
-        and not tiling.columns % (2 * SPAN)
-        and not any(n % SPAN for n in operands.matrix.shape)
-    )
-    tiles = pl.cdiv(size, tiling.columns)
+
+def multiply(epilogue: Epilogue, operands: Operands, layout: Layout, tiling: Tiling) -> tuple[Any, Array | None]:
+    """The epilogue's vectors, each `[tiles along N, M]`, and its matrices put together as `[splits * M, N]`."""
+    height, width = operands.left.shape[layout.left_axis], operands.right.shape[layout.right_axis]
+    assert not any(n % SPAN for n in (*operands.left.shape, *operands.right.shape))
+    assert not height % tiling.rows or (layout.splits == 1 and not jax.tree.leaves(operands.rows))
+    tiles = pl.cdiv(width, tiling.columns)
     vectors, emitted = _result_types(epilogue, operands)
     results = (
-        jax.tree.map(lambda x: jax.ShapeDtypeStruct((tiles, tokens), x.dtype), vectors),
-        emitted and jax.ShapeDtypeStruct((tokens, size), emitted.dtype),
+        jax.tree.map(lambda x: jax.ShapeDtypeStruct((tiles, height), x.dtype), vectors),
+        emitted and jax.ShapeDtypeStruct((layout.splits * height, width), emitted.dtype),
     )
-    count = operands.count.astype(jnp.int32).reshape(1)
-    inputs, input_tree = jax.tree.flatten(operands._replace(count=count))
+    sizes = {name: jnp.full(1, getattr(operands, name), jnp.int32) for name in ("height", "depth")}
+    inputs, input_tree = jax.tree.flatten(operands._replace(**sizes))
     outputs, output_tree = jax.tree.flatten(results)
 
     def jlogp_head(*refs: Any, scratch: _Scratch) -> None:
         ins = jax.tree.unflatten(input_tree, refs[: len(inputs)])
         outs = jax.tree.unflatten(output_tree, refs[len(inputs) :])
-        _Kernel(epilogue, tiling, vocab_axis, ins, outs[0], outs[1], scratch).run()
+        _Kernel(epilogue, tiling, layout, ins, outs[0], outs[1], scratch).run()
 
-    # A host that only compiles has no GPU to ask.
-    blocks = tiling.blocks or getattr(jax.local_devices()[0], "core_count", H100_MULTIPROCESSORS)
     call = plgpu.kernel(
         jlogp_head,
         out_type=outputs,
-        scratch_types={"scratch": _scratch(tiling, vocab_axis, emitted is not None)},
-        grid=(min(blocks // tiling.cluster, tiles * tokens // tiling.rows),),
+        scratch_types={"scratch": _scratch(tiling, layout, emitted is not None and emitted.dtype == jnp.bfloat16)},
+        grid=(min(tiling.clusters, layout.splits * tiles * pl.cdiv(height, tiling.rows)),),
         grid_names=(_CLUSTERS,),
         cluster=(tiling.cluster,),
         cluster_names=(_BLOCKS,),
         num_threads=GROUPS + 1,
         thread_name=_GROUPS,
-        compiler_params=plgpu.CompilerParams(approx_math=approx_math),
+        compiler_params=plgpu.CompilerParams(approx_math=True),  # The hardware's `exp` is as good as f32.
         interpret=plgpu.InterpretGPUParams(detect_races=True) if tiling.interpret else None,  # type: ignore[attr-defined]
     )
     return jax.tree.unflatten(output_tree, _from_the_host(call, outputs, inputs) if tiling.interpret else call(*inputs))
+
+
+def exact_tanh(x: Array) -> Array:
+    """For a part of the product. The hardware's own `tanh`, which the kernel would otherwise get, has 11 bits."""
+    result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, plgpu.Layout.WGMMA)
+    return plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=result)(lambda _, x: x.tanh(approx=False))(x)
 
 
 _INTERPRETER = threading.Lock()
@@ -115,46 +135,55 @@ def _result_types(epilogue: Epilogue, operands: Operands) -> tuple[Any, Any]:
 
     product, first = jax.ShapeDtypeStruct((GROUP_ROWS, SPAN), jnp.float32), jnp.int32(0)
     rows, columns = vectors(operands.rows, GROUP_ROWS), vectors(operands.columns, SPAN)
-    return jax.eval_shape(epilogue, None, product, first, rows, columns)
+    return jax.eval_shape(epilogue, None, Part(product, first, rows, columns, True))
 
 
 class _Scratch(NamedTuple):
-    hidden: Any  # The ring's stages.
-    matrix: Any
+    left: Any  # The ring's stages.
+    right: Any
     loaded: Any  # A barrier for each stage.
     free: Any
     staging: Any  # Two slots for each warpgroup's bf16 parts, on their way out.
 
 
-def _scratch(tiling: Tiling, vocab_axis: int, emits: bool) -> _Scratch:
+def _scratch(tiling: Tiling, layout: Layout, emits_bf16: bool) -> _Scratch:
     def buffers(*shape: int) -> Any:
         swizzled = plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
         return plgpu.SMEM(shape, jnp.bfloat16, transforms=swizzled)
 
-    # A load of the matrix lands in every block of the cluster, so all of them must be done with its stage.
+    # A load of `right` lands in every block of the cluster, so all of them must be done with its stage.
     barrier = (
         functools.partial(plgpu.ClusterBarrier, collective_axes=(_BLOCKS,)) if tiling.cluster > 1 else plgpu.Barrier
     )
     return _Scratch(
-        buffers(tiling.stages, GROUPS * GROUP_ROWS, SPAN),
-        buffers(tiling.stages, *_oriented(SPAN, tiling.columns, vocab_axis)),
+        buffers(tiling.stages, *_oriented(SPAN, GROUPS * GROUP_ROWS, layout.left_axis)),
+        buffers(tiling.stages, *_oriented(SPAN, tiling.columns, layout.right_axis)),
         plgpu.Barrier(num_arrivals=2, num_barriers=tiling.stages),
         barrier(num_arrivals=GROUPS, num_barriers=tiling.stages),
-        buffers(GROUPS, 2, GROUP_ROWS, SPAN) if emits else None,
+        buffers(GROUPS, 2, GROUP_ROWS, SPAN) if emits_bf16 else None,
     )
 
 
-def _oriented(depth: Any, columns: Any, vocab_axis: int) -> tuple[Any, Any]:
-    return (depth, columns) if vocab_axis else (columns, depth)
+def _oriented(depth: Any, own: Any, own_axis: int) -> tuple[Any, Any]:
+    return (depth, own) if own_axis else (own, depth)
+
+
+class _Tile(NamedTuple):
+    row: Array  # In blocks of `GROUPS * GROUP_ROWS`.
+    column: Array
+    split: Array
+    start: Array  # Its steps are `start` to `start + steps` of the depth.
+    steps: Array
+    before: Array  # How many steps this thread block has taken for earlier tiles.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
-    """The kernel's body, over references. A step is one `SPAN` of a tile's depth; they are counted across tiles."""
+    """The kernel's body, over references. A step multiplies one `SPAN` of a tile's depth, and uses one stage."""
 
     epilogue: Epilogue
     tiling: Tiling
-    vocab_axis: int
+    layout: Layout
     operands: Operands
     vectors: Any
     emitted: Any
@@ -163,44 +192,46 @@ class _Kernel:
     def run(self) -> None:
         lax.cond(lax.axis_index(_GROUPS) < GROUPS, self._compute, self._feed)
 
-    @property
-    def _depth(self) -> int:
-        return self.operands.hidden.shape[1] // SPAN
-
     def _stage(self, step: Array) -> Array:
         return lax.rem(step, jnp.int32(self.tiling.stages))
 
-    def _each_tile(self, visit: Callable[[Array, Array, Array], None]) -> Array:
-        """`visit(row, column, first step)` for this block's tiles. Returns the number of steps."""
-        height = pl.cdiv(self.operands.count[0], jnp.int32(self.tiling.rows))
-        width = pl.cdiv(self.operands.matrix.shape[self.vocab_axis], self.tiling.columns)
+    def _each_tile(self, visit: Callable[[_Tile], None]) -> Array:
+        """Visit this thread block's tiles, and return the number of their steps."""
+        height = pl.cdiv(self.operands.height[0], jnp.int32(self.tiling.rows))
+        width = pl.cdiv(self.operands.right.shape[self.layout.right_axis], self.tiling.columns)
+        depth, splits = pl.cdiv(self.operands.depth[0], jnp.int32(SPAN)), jnp.int32(self.layout.splits)
         cluster, clusters = lax.axis_index(_CLUSTERS), jnp.int32(lax.axis_size(_CLUSTERS))
-        mine = lax.div(height * width - cluster + clusters - 1, clusters)
 
-        @pl.loop(0, mine)
-        def _(i: Array) -> None:
-            row, column = plgpu.planar_snake(cluster + i * clusters, (height, width), 1, min(self.tiling.band, width))
-            visit(row * self.tiling.cluster + lax.axis_index(_BLOCKS), column, i * self._depth)
+        def tile(i: Array, before: Array) -> Array:
+            number = cluster + i * clusters
+            split, place = lax.div(number, height * width), lax.rem(number, height * width)
+            row, column = plgpu.planar_snake(place, (height, width), 1, min(self.tiling.band, width))
+            start, stop = lax.div(split * depth, splits), lax.div((split + 1) * depth, splits)
+            visit(
+                _Tile(row * self.tiling.cluster + lax.axis_index(_BLOCKS), column, split, start, stop - start, before)
+            )
+            return before + stop - start
 
-        return mine * self._depth
+        mine = lax.div(splits * height * width - cluster + clusters - 1, clusters)
+        return lax.fori_loop(jnp.int32(0), mine, tile, jnp.int32(0))
 
     def _feed(self) -> None:
-        # A multiprocessor has 512 registers for one thread of each warpgroup: 24 here, and 240 for each of the others.
-        plgpu.set_max_registers(24, action="decrease")
+        # A multiprocessor has 512 registers for one thread of each warpgroup: 40 here, and 232 for each of the others.
+        plgpu.set_max_registers(40, action="decrease")
         ring, shared_by = self.scratch, _BLOCKS if self.tiling.cluster > 1 else None
 
-        def load_tile(row: Array, column: Array, first_step: Array) -> None:
-            rows = pl.ds(row * (GROUPS * GROUP_ROWS), GROUPS * GROUP_ROWS)
-            columns = pl.ds(column * self.tiling.columns, self.tiling.columns)
+        def load_tile(tile: _Tile) -> None:
+            rows = pl.ds(tile.row * (GROUPS * GROUP_ROWS), GROUPS * GROUP_ROWS)
+            columns = pl.ds(tile.column * self.tiling.columns, self.tiling.columns)
 
-            @pl.loop(0, self._depth)
+            @pl.loop(0, tile.steps)
             def _(k: Array) -> None:
-                stage, depth = self._stage(first_step + k), pl.ds(k * SPAN, SPAN)
-                pl.when(first_step + k >= self.tiling.stages)(lambda: plgpu.barrier_wait(ring.free.at[stage]))
-                hidden = self.operands.hidden.at[rows, depth]
-                matrix = self.operands.matrix.at[_oriented(depth, columns, self.vocab_axis)]
-                plgpu.copy_gmem_to_smem(hidden, ring.hidden.at[stage], ring.loaded.at[stage])
-                plgpu.copy_gmem_to_smem(matrix, ring.matrix.at[stage], ring.loaded.at[stage], collective_axes=shared_by)
+                stage, depth = self._stage(tile.before + k), pl.ds((tile.start + k) * SPAN, SPAN)
+                pl.when(tile.before + k >= self.tiling.stages)(lambda: plgpu.barrier_wait(ring.free.at[stage]))
+                left = self.operands.left.at[_oriented(depth, rows, self.layout.left_axis)]
+                right = self.operands.right.at[_oriented(depth, columns, self.layout.right_axis)]
+                plgpu.copy_gmem_to_smem(left, ring.left.at[stage], ring.loaded.at[stage])
+                plgpu.copy_gmem_to_smem(right, ring.right.at[stage], ring.loaded.at[stage], collective_axes=shared_by)
 
         steps = self._each_tile(load_tile)
         # A block must outlive the last arrivals at its barriers, some of which come from another block.
@@ -208,43 +239,72 @@ class _Kernel:
         last(lambda step: plgpu.barrier_wait(ring.free.at[self._stage(step)]))
 
     def _compute(self) -> None:
-        plgpu.set_max_registers(240, action="increase")
+        plgpu.set_max_registers(232, action="increase")
         self._each_tile(self._compute_tile)
-        if self.emitted is not None:
+        if self.scratch.staging is not None:
             plgpu.wait_smem_to_gmem(0)
 
-    def _product(self, first_step: Array, accumulator: Any) -> Array:
-        ring = self.scratch
+    def _product(self, tile: _Tile, accumulator: Any) -> Array:
+        ring, (left_axis, right_axis, _) = self.scratch, self.layout
+        my_rows = _oriented(slice(None), pl.ds(lax.axis_index(_GROUPS) * GROUP_ROWS, GROUP_ROWS), left_axis)
 
-        @pl.loop(0, self._depth)
+        def release(k: Array) -> None:
+            plgpu.barrier_arrive(ring.free.at[self._stage(tile.before + k)])
+
+        @pl.loop(0, tile.steps)
         def _(k: Array) -> None:
-            stage = self._stage(first_step + k)
-            hidden = ring.hidden.at[stage, pl.ds(lax.axis_index(_GROUPS) * GROUP_ROWS, GROUP_ROWS)]
-            matrix = ring.matrix.at[stage]
+            stage = self._stage(tile.before + k)
+            left, right = ring.left.at[stage, *my_rows], ring.right.at[stage]
             plgpu.barrier_wait(ring.loaded.at[stage])
-            plgpu.wgmma(accumulator, hidden, matrix if self.vocab_axis else matrix.transpose((1, 0)))
-            plgpu.wgmma_wait(0)  # Meanwhile the other warpgroup keeps the tensor cores busy.
-            plgpu.barrier_arrive(ring.free.at[stage])
+            plgpu.wgmma(
+                accumulator,
+                left.transpose((1, 0)) if left_axis else left,
+                right if right_axis else right.transpose((1, 0)),
+            )
+            plgpu.wgmma_wait(LAB.flight)  # This step stays in flight, and the one before it has read its stage.
+            pl.when(k > 0)(lambda: release(k - 1)) if LAB.flight else release(k)
 
-        return accumulator[...]
+        product = accumulator[...]
+        if LAB.flight:
+            release(tile.steps - 1)
+        return product
 
-    def _compute_tile(self, row: Array, column: Array, first_step: Array) -> None:
-        group, width = lax.axis_index(_GROUPS), self.tiling.columns
-        my_rows, vectors = pl.ds((row * GROUPS + group) * GROUP_ROWS, GROUP_ROWS), None
+    def _compute_tile(self, tile: _Tile) -> None:
+        group, width = tile.row * GROUPS + lax.axis_index(_GROUPS), self.tiling.columns
+        my_rows, vectors = pl.ds(group * GROUP_ROWS, GROUP_ROWS), None
         rows = _load(self.operands.rows, my_rows, 0)
-        tile = pl.run_scoped(functools.partial(self._product, first_step), plgpu.ACC((GROUP_ROWS, width), jnp.float32))
+        flag = None if self.operands.flags is None else self.operands.flags[tile.column, group] != 0
+        product = pl.run_scoped(functools.partial(self._product, tile), plgpu.ACC((GROUP_ROWS, width), jnp.float32))
         for i, start in enumerate(range(0, width, SPAN)):
-            first = column * width + start
+            first = tile.column * width + start
             columns = _load(self.operands.columns, pl.ds(first, SPAN), 1)
-            vectors, part = self.epilogue(vectors, tile[:, start : start + SPAN], first, rows, columns)
+            vectors, part = self.epilogue(vectors, Part(product[:, start : start + SPAN], first, rows, columns, flag))
             if part is not None:
-                slot = self.scratch.staging.at[group, i % 2]
-                plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-                slot[...] = part
-                plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(slot, self.emitted.at[my_rows, pl.ds(first, SPAN)])
+                self._write(part, tile.split, group * GROUP_ROWS, first, i % 2)
         for ref, x in zip(jax.tree.leaves(self.vectors), jax.tree.leaves(vectors), strict=True):
-            ref[column, my_rows] = x
+            ref[tile.column, my_rows] = x
+
+    def _write(self, part: Array, split: Array, row: Array, column: Array, slot: int) -> None:
+        height, width = self.emitted.shape[0] // self.layout.splits, self.emitted.shape[1]
+        place = pl.ds(split * height + row, GROUP_ROWS), pl.ds(column, SPAN)
+        if self.scratch.staging is None:  # Shared memory has no room for f32 parts, so they go straight out.
+
+            @pl.when((row < height) & (column < width))
+            def _() -> None:
+                self.emitted[place] = part
+
+            return
+        staged = self.scratch.staging.at[lax.axis_index(_GROUPS), slot]
+        plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+        staged[...] = part
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged, self.emitted.at[place])  # TMA drops what lies outside the array.
+
+
+class LAB:
+    flight = 1
+    rare = True
+    cublas = False
 
 
 def _load(refs: Any, part: Any, axis: int) -> Any:

@@ -1,176 +1,250 @@
-"""The sweeps of `implementation="mosaic_gpu"`: the same maths on tiles that a Hopper kernel holds in registers.
+"""The sweeps of `implementation="mosaic_gpu"`: which calls the kernel takes, and what it writes for each gradient.
 
-Forward, the kernel writes each tile's moments, and XLA merges them. For a gradient it also writes bf16 tiles to a
-bounded workspace, which XLA multiplies: exponentials in the forward sweep, cotangents in the backward one.
+In the forward pass the kernel writes each tile's moments, and XLA merges them. For a gradient it also writes a matrix:
+
+- bf16 exponentials, for a gradient of log-probs that goes through the matmul alone. This is the usual case.
+- The f32 product, for any other gradient of `token_loss`. XLA does the rest.
+- The product's bf16 gradient, in a backward sweep.
 """
 
 import dataclasses
-from typing import Any, Self
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jlogp._backends.hopper import epilogues
+from jlogp._backends.hopper import epilogues, exponentials
+from jlogp._backends.hopper.exponentials import Exponentials
+from jlogp._backends.hopper.formula import Formula, KernelHead
 from jlogp._backends.hopper.kernel import SPAN, Tiling
-from jlogp._backends.xla import Xla, plan
+from jlogp._backends.xla import Xla, fused, plan
 from jlogp._backends.xla.backward import walk_back
-from jlogp._backends.xla.rows import map_rows
-from jlogp._backends.xla.walk import fold_columns, split
+from jlogp._backends.xla.rows import live_blocks, map_rows, to_token_order
+from jlogp._backends.xla.walk import split, zero_sums
 from jlogp._base.shapes import where_rows
-from jlogp._logits.heads import Adjusted, Matmul, combine, map_parts
-from jlogp._sweep import picks
+from jlogp._logits.heads import Factors, Head, combine, map_parts, parts
 from jlogp._sweep.batch import Batch, Inputs
-from jlogp._sweep.moments import scale_rows
-from jlogp._sweep.spec import Jacobian, Spec, Summary
-from jlogp._sweep.tile import empty_summary, final_logits, multiply, pull_back, with_loss
+from jlogp._sweep.spec import Jacobian, Kept, Spec, Summary
+from jlogp._sweep.tile import empty_summary, pull_back_factors, pull_back_matmul, with_loss
 
-# How far a row's peak may be from the origin of its exponentials. bf16 and f32 both reach about e^88, and the rest
-# is room for the sum over the vocabulary at one end, and for small terms at the other.
-REACH = 50
+SMALLEST_HEAD = 2**22  # In elements. Below this, the kernel takes longer to compile than it could ever save.
 
 
 @dataclasses.dataclass(frozen=True)
 class Hopper(Xla):
-    """A `Backend`. Forward mode and the gradient of gathered columns stay with XLA."""
+    """A `Backend`. If it is the default, it leaves to XLA what it cannot run. If it was named, it raises instead."""
 
-    # Tiles in device memory are bf16. A whole block of rows takes 512 MiB at most.
-    budget: plan.Budget = plan.GPU._replace(rows=(512, 2048), tile=2**26, gradient_rows=None, wide_block=2**28)  # noqa: RUF009
+    budget: plan.Budget = plan.GPU
     tiling: Tiling = Tiling()  # noqa: RUF009
+    is_default: bool = False
 
     def check(self, spec: Spec, batch: Batch) -> None:
-        head = batch.heads[0]
-        if jax.__version_info__ < (0, 11, 2):
-            cause = f"it needs jax 0.11.2 or later, and this is {jax.__version__}"
-        elif len(batch.heads) > 1:
-            cause = "it takes one distribution, and a divergence has two"
-        elif spec.statistic is None or spec.chooser is not None or batch.ids is None or batch.ids.shape[1] != 1:
-            cause = "it scores one given token for each row, as in token_logprobs, token_stats and token_loss"
-        elif not isinstance(head, Adjusted) or not isinstance(head.base, Matmul):
-            cause = "it takes lazy_logits with a kernel or an embedding, not an array or a head_fn"
-        elif head.update is not None or head.scale is not None:
-            cause = "it takes no LoRA weights and no scale"
-        elif batch.bans is not None:
-            cause = "it does not take allowed="
-        elif batch.dtype != jnp.float32:
-            cause = f"it computes in float32, and an input is {batch.dtype}"
-        elif (dtypes := {str(x.dtype) for x in jax.tree.leaves(head.base)}) != {"bfloat16"}:
-            cause = f"the hidden states and the head must be bfloat16, but are {' and '.join(sorted(dtypes))}"
-        elif (width := head.base.hidden.shape[1]) % SPAN or not width:
-            cause = f"D must be a positive multiple of {SPAN}, but is {width}"
-        else:
-            return
-        raise ValueError(f'implementation="mosaic_gpu" cannot run this call: {cause}. Leave it out to use XLA.')
+        if not self.is_default and (cause := _obstacle(spec, batch)):
+            raise ValueError(f'implementation="mosaic_gpu" cannot run this call: {cause}. Leave it out to use XLA.')
 
-    def can_skip_backward(self, spec: Spec, zeros: Inputs, cotangents: Summary | None) -> bool:
-        """The kernel writes exponentials alone. The entropy's gradient and the temperature's need the logits too."""
-        return zeros.temperature is None and (cotangents is None or cotangents.moments[0].weighted is None)
-
-    def on(self, platform: str) -> Self:
+    def on(self, platform: str, is_partitioned: bool) -> Xla:
+        # The partitioner cannot split a kernel, so every device would run all of it.
+        if self.is_default and (platform != "cuda" or is_partitioned):
+            return Xla(scratch_bytes=self.scratch_bytes).on(platform, is_partitioned)
         if platform != "cuda" and not self.tiling.interpret:
             raise ValueError(
                 f'implementation="mosaic_gpu" needs a Hopper GPU, but the program is lowered for {platform}'
             )
-        return self
+        return super().on("cuda", is_partitioned)
+
+    def can_keep_jacobian(self, spec: Spec, batch: Batch, wanted: Inputs) -> bool:
+        return not self._takes(spec, batch) or _is_through_matmul(batch, wanted)
+
+    def kept(self, spec: Spec, batch: Batch, wanted: Inputs, loss: Summary | None) -> Kept | None:
+        if not self._takes(spec, batch):
+            return super().kept(spec, batch, wanted, loss)
+        if not _is_through_matmul(batch, wanted) or (loss is not None and loss.moments[0].weighted is not None):
+            return None
+        rows, columns = _round_up(batch.rows, self.tiling.rows), _round_up(batch.columns, SPAN)
+        room = self.scratch_bytes or 0
+        if loss is not None and self.scratch_bytes is None:  # What `fused` would take.
+            room = plan.summed_bytes(wanted) + self.budget.scratch // 2
+        vector = jax.ShapeDtypeStruct((rows,), batch.dtype)
+        matrix = jax.ShapeDtypeStruct((rows, columns), jnp.bfloat16)
+        tiles = Exponentials(matrix, vector, None if batch.ids is None else vector)
+        fits = rows * _row_bytes(batch, 2) + _copied_bytes(batch) <= room
+        return Kept(jax.ShapeDtypeStruct((batch.rows,), bool), tiles, has_logits=False) if fits else None
 
     def forward(self, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[Summary, Jacobian]:
-        def block(rows: Batch, carry: None) -> tuple[tuple[Summary, Jacobian], None]:
+        if not self._takes(spec, batch):
+            return super().forward(spec, batch, zeros)
+
+        def block(rows: Batch, carry: None) -> tuple[tuple[Summary, list[Array]], None]:
+            height = rows.live.sum()
             if not zeros:
-                return (epilogues.summarize(self.tiling, spec, rows)[0], {}), carry
-            summary, exponentials, factor = self._exponentials(spec, rows, with_pick=False)
-            unscaled = {partial: self._pull_back(rows, exponentials, like) for partial, like in zeros.items()}
-            return (summary, jax.tree.map(lambda x: scale_rows(factor / _temperature(rows), x), unscaled)), carry
+                return (epilogues.summarize(self.tiling, spec, rows, height).summary, []), carry
+            summary, (matrix, factor, _) = exponentials.write(self.tiling, spec, rows, height)
+            return (summary, [exponentials.times_head(self.tiling, rows, matrix, factor, height)]), carry
 
-        blank, rows = (empty_summary(spec, batch, batch.rows), zeros), self._rows(batch, emits=bool(zeros))
-        return map_rows(block, epilogues.aligned(batch), rows, blank, None, compact=True)[0]
+        (pair,), size = batch.heads[0].factors(), self._block_rows(batch, 2 if zeros else 0)
+        blank = empty_summary(spec, batch, batch.rows), [jnp.zeros(pair.left.shape, batch.dtype) for _ in zeros]
+        summary, d_left = map_rows(block, _for_kernel(batch), size, blank, None, compact=True)[0]
+        return summary, {key: _pull_back(batch, zeros[key], x, None) for key, x in zip(zeros, d_left, strict=True)}
 
-    def backward(self, spec: Spec, batch: Batch, zeros: Inputs) -> Inputs:
+    def keep(self, spec: Spec, batch: Batch, zeros: Kept) -> tuple[Summary, Kept]:
+        if zeros.has_logits:
+            return super().keep(spec, batch, zeros)
+        order = live_blocks(batch.live, len(zeros.tiles.matrix))
+        rows = _for_kernel(batch).take_rows(order.rows[0])
+        summary, tiles = exponentials.write(self.tiling, spec, rows, _height(batch.live))
+        restore = functools.partial(to_token_order, batch.live, order.slot)
+        return jax.tree.map(restore, summary, empty_summary(spec, batch, 1)), Kept(batch.live, tiles, has_logits=False)
+
+    def backward(self, spec: Spec, batch: Batch, zeros: Inputs, kept: Kept | None) -> Inputs:
+        if kept is not None and not kept.has_logits:
+            return self._from_exponentials(batch, zeros, kept)
+        if kept is not None or not self._takes(spec, batch) or not _is_through_matmul(batch, zeros):
+            return super().backward(spec, batch, zeros, kept)
+
         def gradients(tile: Batch) -> Inputs:
-            d_product, d_temperature = epilogues.product_gradient(
-                self.tiling, spec, tile, zeros.temperature is not None
-            )
-            return _through_matmul(tile, d_product, zeros)._replace(temperature=d_temperature)
+            d_product = epilogues.product_gradient(self.tiling, spec, tile.replace(heads=(KernelHead.of(*tile.heads),)))
+            (pair,) = tile.heads[0].factors()
+            d_pair = pull_back_matmul(dataclasses.replace(pair, left=where_rows(tile.live, pair.left, 0)), d_product)
+            return _pull_back(tile, zeros, d_pair.left, d_pair.right)
 
-        return walk_back(gradients, batch, zeros, plan.tiles(self.budget, batch, head_grad=True))
+        tiles = plan.tiles(self.budget, batch, head_grad=True)
+        return walk_back(lambda tile: gradients(tile.without_padding()), batch, zeros, tiles)
 
     def fused(self, spec: Spec, batch: Batch, zeros: Inputs) -> tuple[Summary, Inputs]:
-        def block(rows: Batch, sums: Inputs) -> tuple[Any, Inputs]:
-            summary, exponentials, factor = self._exponentials(spec, rows, with_pick=True)
-            rows = with_loss(spec, rows, summary)
-            d_total, d_picked = rows.cotangents.moments[0].total * factor, rows.cotangents.picked
-            weights = jnp.where(picks.hits(exponentials, rows.ids), d_picked, d_total[:, None])
-            d_product = jnp.where(rows.live[:, None], scale_rows(1 / _temperature(rows), weights) * exponentials, 0)
-            d_own, d_shared = split(self._pull_back(rows, d_product.astype(jnp.bfloat16), zeros))
-            return (summary, d_own), jax.tree.map(_add_front, sums, d_shared)
+        if not self._takes(spec, batch):
+            return super().fused(spec, batch, zeros)
+        blank = empty_summary(spec, batch, batch.rows)
+        cotangents = jax.eval_shape(spec.loss, blank, batch.tokens)  # type: ignore[arg-type]
+        if cotangents.moments[0].weighted is not None or not _is_through_matmul(batch, zeros):
+            return self._fused_from_products(spec, batch, zeros)
 
-        (own, shared), rows = split(zeros), self._rows(batch, emits=True)
+        def block(rows: Batch, total: Array) -> tuple[Any, Array]:
+            # XLA's matmul adds to `total` in place. It reads every row, so every row is written.
+            summary, tiles = exponentials.write(self.tiling, spec, rows, rows.rows)
+            height, rows = rows.live.sum(), with_loss(spec, rows, summary)
+            matrix, weights = exponentials.weigh(rows, tiles)
+            d_left = where_rows(rows.live, exponentials.times_head(self.tiling, rows, matrix, weights, height), 0)
+            d_right = pull_back_matmul(exponentials.weighted_left(rows, weights), matrix).right
+            return (summary, d_left), total + d_right
+
+        prepared = _for_kernel(batch)
+        (pair,), size = zero_sums(prepared.heads[0].factors(), batch.dtype), self._block_rows(batch, 2, parts=4)
+        (summary, d_left), d_right = map_rows(block, prepared, size, (blank, pair.left), pair.right, compact=True)
+        return summary, _pull_back(batch, zeros, d_left, d_right)
+
+    def _fused_from_products(self, spec: Spec, batch: Batch, zeros: Inputs) -> tuple[Summary, Inputs]:
+        def block(rows: Batch, sums: Inputs) -> tuple[Any, Inputs]:
+            summary, product, _ = epilogues.summarize(self.tiling, spec, _for_kernel(rows), rows.rows, "product")
+            d_own, sums = fused.add_gradients(
+                spec, with_loss(spec, rows, summary), product[None, :, : batch.columns], zeros, sums
+            )
+            return (summary, d_own), sums
+
+        (own, shared), size = split(zeros), self._block_rows(batch, 6, parts=4)
         blank = empty_summary(spec, batch, batch.rows), own
-        (summary, d_own), d_shared = map_rows(block, epilogues.aligned(batch), rows, blank, shared, compact=True)
+        (summary, d_own), d_shared = map_rows(block, batch, size, blank, shared, compact=True)
         return summary, combine(d_own, d_shared)
 
-    def _rows(self, batch: Batch, *, emits: bool) -> int:
-        """Rows for one launch. The kernel skips ignored ones itself, but a matmul of what it `emits` cannot."""
-        (least, most), fit = self.budget.rows, self.budget.wide_block // batch.columns
-        rows = max(min(max(batch.rows // 4, least), most, fit), least // 2) if emits else max(8 * fit, least)
-        return 1 << (rows.bit_length() - 1)
+    def _from_exponentials(self, batch: Batch, zeros: Inputs, kept: Kept) -> Inputs:
+        order, height = live_blocks(kept.live, len(kept.tiles.matrix)), _height(kept.live)
+        rows = _for_kernel(batch).take_rows(order.rows[0])
+        matrix, weights = exponentials.weigh(rows, kept.tiles)
+        d_left = exponentials.times_head(self.tiling, rows, matrix, weights, height)
+        d_left = to_token_order(batch.live, order.slot, d_left, jnp.zeros_like(d_left[:1]))
+        is_narrow = all(x.dtype == jnp.bfloat16 for x in jax.tree.leaves(split(zeros)[1]))
+        dtype = jnp.bfloat16 if is_narrow and not batch.heads[0].derives_matrix else batch.dtype
+        d_right = exponentials.times_hidden(
+            self.tiling, exponentials.weighted_left(rows, weights), matrix, height, dtype
+        )
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), _pull_back(batch, zeros, d_left, d_right), zeros)
 
-    def _exponentials(self, spec: Spec, rows: Batch, *, with_pick: bool) -> tuple[Summary, Array, Array]:
-        """The summary, `epilogues.summarize`'s exponentials, and the factor that moves each row of them to its peak.
+    def _takes(self, spec: Spec, batch: Batch) -> bool:
+        """It does not depend on the number of rows, which `vmap` may change between tracing and lowering."""
+        if not self.is_default or _obstacle(spec, batch):
+            return not self.is_default
+        needed = 2 * self.tiling.rows * _row_bytes(batch, 2) + _copied_bytes(batch)
+        return _pair(batch.heads[0]).right.size >= SMALLEST_HEAD and needed <= (self.scratch_bytes or plan.GPU.scratch)
 
-        A matmul needs one origin for a whole row before the peak is known. bf16 is as precise at any magnitude, so a
-        rough one serves, taken from the first columns. Only if a peak is out of its reach does the kernel run again.
-        """
-
-        def attempt(state: tuple) -> tuple:
-            origin = state[1]
-            summary, exponentials = epilogues.summarize(self.tiling, spec, rows, origin, with_pick=with_pick)
-            peak, total, _ = summary.moments[0]
-            far = rows.live & (total > 0) & (jnp.abs(peak - origin) > REACH)
-            return far.any(), jnp.where(far, peak, origin), summary, exponentials
-
-        sample, _ = rows.window(0, SPAN)
-        # As the peak does, it leaves out the pick.
-        guess = picks.ban(final_logits(sample, multiply(sample))[0], rows.ids).max(axis=1)
-        origin = jnp.where(jnp.isfinite(guess), guess, 0) + REACH / 2
-        first = True, origin, empty_summary(spec, rows, rows.rows), lax.empty((rows.rows, rows.columns), jnp.bfloat16)
-        _, origin, summary, exponentials = lax.while_loop(lambda state: state[0], attempt, first)
-        peak, total, _ = summary.moments[0]
-        return summary, exponentials, jnp.where(total == 0, 0, jnp.exp(origin - peak))
-
-    def _pull_back(self, rows: Batch, d_product: Array, like: Inputs) -> Inputs:
-        """With the head in place. Only if its padding may have spoilt the result is it cleared, a window at a time."""
-        own, shared = split(_through_matmul(rows, d_product, like))
-        if rows.padding is None or not (d_hidden := jax.tree.leaves(own)):
-            return combine(own, shared)
-
-        def add(window: Batch, start: Array | int, sums: Inputs) -> Inputs:
-            part = lax.dynamic_slice_in_dim(d_product, start, window.columns, 1)
-            part = jnp.where(window.padding.is_token[None], part, 0)  # type: ignore[union-attr]
-            return jax.tree.map(jnp.add, sums, _through_matmul(window, part, own))
-
-        def again(own: Inputs) -> Inputs:
-            width = max(self.budget.gradient_window // d_hidden[0].shape[1], 1)
-            return fold_columns(add, rows, width, jax.tree.map(jnp.zeros_like, own))
-
-        finite = jnp.all(jnp.isfinite(d_hidden[0]) | ~rows.live[:, None])
-        return combine(lax.cond(finite, lambda own: own, again, own), shared)
+    def _block_rows(self, batch: Batch, logit_bytes: int, parts: int = 1) -> int:
+        """Equal blocks that fit the scratch memory. Where ignored rows cost time, there are `parts` if rows allow."""
+        room = self.budget.scratch * 7 // 8 - _copied_bytes(batch)
+        most = min(room // _row_bytes(batch, logit_bytes), max(batch.rows // parts, self.budget.rows[1]))
+        blocks = -(-batch.rows // max(most // self.tiling.rows * self.tiling.rows, self.tiling.rows))
+        return _round_up(-(-batch.rows // blocks), self.tiling.rows)
 
 
-def _through_matmul(tile: Batch, d_product: Array, like: Inputs) -> Inputs:
-    """The gradients of the hidden states, the matrix and the bias. The kernel has gone back through all the rest."""
-    (head,), (wanted,) = tile.heads, like.heads
-    # The kernel has cleared the rows of `d_product` that matter, and to do so again would copy it.
-    head = map_parts(lambda x, role: where_rows(tile.live, x, 0) if role.tokens else x, head.replace(softcap=None))
-    bare = tile.replace(heads=(head,), padding=None).with_tokens(temperature=None)
-    inputs = Inputs((wanted.replace(softcap=None),), None)
-    (grads,), _ = pull_back(bare, multiply(bare), [d_product.astype(tile.dtype)], inputs, None)
-    return Inputs((grads.replace(softcap=wanted.softcap),), None)
+def _obstacle(spec: Spec, batch: Batch) -> str | None:
+    """Why the kernel cannot run this sweep."""
+    if jax.__version_info__ < (0, 11, 2):
+        return f"it needs jax 0.11.2 or later, and this is {jax.__version__}"
+    if (device := jax.local_devices()[0]).platform == "gpu" and device.compute_capability != "9.0":
+        return (
+            "it needs a Hopper GPU such as an H100 or H200, whose compute capability is 9.0, "
+            f"and this {device.device_kind} has {device.compute_capability}"
+        )
+    if len(batch.heads) > 1:
+        return "it takes one distribution, and a divergence has two"
+    if spec.statistic is None or spec.chooser is not None or (batch.ids is not None and batch.ids.shape[1] != 1):
+        return "it scores one given token for each row, as in token_logprobs, token_stats and token_loss"
+    if batch.bans is not None:
+        return "it does not take allowed="
+    if batch.dtype != jnp.float32:
+        return f"it computes in float32, and an input is {batch.dtype}"
+    (head,) = batch.heads
+    if len(pairs := jax.eval_shape(lambda head: head.factors(), head)) != 1:
+        return "it takes no LoRA weights or second matmul" if pairs else "it needs a head with a matmul, not an array"
+    if (dtypes := {str(x.dtype) for x in jax.tree.leaves(pairs)}) != {"bfloat16"}:
+        return f"the hidden states and the head must be bfloat16, but are {' and '.join(sorted(dtypes))}"
+    if (width := pairs[0].left.shape[1]) % SPAN or not width:
+        return f"D must be a positive multiple of {SPAN}, but is {width}"
+    if obstacles := Formula(head).obstacles:
+        return f"after the matmul it takes sums, products, tanh and rounding to bfloat16, but not {obstacles[0]}"
+    return None
 
 
-def _add_front(total: Array, x: Array) -> Array:
-    """Without the columns that `epilogues.aligned` added."""
-    return total + lax.slice(x, (0,) * x.ndim, total.shape)
+def _is_through_matmul(batch: Batch, wanted: Inputs) -> bool:
+    """Whether the wanted gradients are those of the matmul's operands alone, and so need only its product's."""
+    (head,), (own,) = batch.heads, wanted.heads
+    if wanted.temperature is not None or Formula(head).reads(head, own):
+        return False
+    return all(role.tokens or x.size == _pair(head).right.size for x, role in parts(own))
 
 
-def _temperature(batch: Batch) -> Array:
-    return jnp.ones(batch.rows, batch.dtype) if batch.tokens.temperature is None else batch.tokens.temperature
+def _pull_back(batch: Batch, like: Inputs, d_left: Array, d_right: Array | None) -> Inputs:
+    """From the gradients of the matmul's operands to those of the head's parts, typed as `like`."""
+    (head,), pair = batch.without_padding().heads, _pair(batch.heads[0])
+    d_right = jnp.zeros(pair.right.shape) if d_right is None else d_right[tuple(map(slice, pair.right.shape))]
+    d_pair = Factors(d_left, d_right.astype(batch.dtype), pair.vocab, pair.precision)
+    grads = pull_back_factors(head, like.heads[0], [d_pair], batch.dtype)
+    grads = map_parts(lambda x, role: where_rows(batch.live, x, 0) if role.tokens else x, grads)
+    return Inputs((grads,), None)
+
+
+def _for_kernel(batch: Batch) -> Batch:
+    return epilogues.aligned(batch.replace(heads=(KernelHead.of(*batch.heads),)))
+
+
+def _pair(head: Head) -> Factors:
+    """The types of the matmul's operands."""
+    return jax.eval_shape(lambda head: head.factors()[0], head)
+
+
+def _height(live: Array) -> Array:
+    """With no live row one is still computed, so that the matmuls never read memory that was not written."""
+    return jnp.maximum(live.sum(), 1)
+
+
+def _row_bytes(batch: Batch, logit_bytes: int) -> int:
+    """Scratch memory for one row: its part of a matrix, its tiles' moments twice over, and its hidden state."""
+    return batch.columns * logit_bytes + batch.columns // 8 + 2 * _pair(batch.heads[0]).left.shape[1]
+
+
+def _copied_bytes(batch: Batch) -> int:
+    is_copied = batch.heads[0].derives_matrix or batch.columns % SPAN
+    return 2 * _pair(batch.heads[0]).right.size if is_copied else 0
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,14 +1,14 @@
 """The sweeps as plain JAX loops, which XLA compiles for any platform."""
 
 import dataclasses
-from typing import Self
 
+import jax
 from jax import Array
 
-from jlogp._backends.xla import backward, forward, fused, plan, sparse
+from jlogp._backends.xla import backward, forward, fused, kept_tiles, plan, sparse
 from jlogp._backends.xla.plan import Budget
 from jlogp._sweep.batch import Batch, Inputs
-from jlogp._sweep.spec import Jacobian, Spec, Summary
+from jlogp._sweep.spec import Jacobian, Kept, Spec, Summary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,28 +17,51 @@ class Xla:
 
     budget: Budget = plan.CPU
     is_fixed: bool = False
+    scratch_bytes: int | None = None  # The caller's option of that name.
 
     def check(self, spec: Spec, batch: Batch) -> None:
         pass
 
-    def can_skip_backward(self, spec: Spec, zeros: Inputs, cotangents: Summary | None) -> bool:
+    def can_keep_jacobian(self, spec: Spec, batch: Batch, wanted: Inputs) -> bool:
         return True
 
-    def function_rows(self, columns: int) -> int:
-        return max(self.budget.function_block // columns, 8)
+    def can_fuse(self, wanted: Inputs) -> bool:
+        return self.scratch_bytes is None or self._has_room(plan.summed_bytes(wanted))
 
-    def on(self, platform: str) -> Self:
-        budget = {"cpu": plan.CPU, "cuda": plan.GPU}.get(platform, plan.TPU)
-        return self if self.is_fixed else dataclasses.replace(self, budget=budget)
+    def kept(self, spec: Spec, batch: Batch, wanted: Inputs, loss: Summary | None) -> Kept | None:
+        # They are kept only on request, since each step of a `scan` under `grad` would hold its own.
+        if self.scratch_bytes is None or (loss is not None and spec.one_total and self.can_fuse(wanted)):
+            return None
+        tiles = jax.ShapeDtypeStruct((plan.most_slots(batch.rows), batch.columns), batch.dtype)
+        fits = self._has_room(tiles.size * tiles.dtype.itemsize)
+        return Kept(jax.ShapeDtypeStruct((batch.rows,), bool), tiles, has_logits=True) if fits else None
+
+    def function_rows(self, columns: int) -> int:
+        return max(self.budget.within(self.scratch_bytes).function_block // columns, 8)
+
+    def on(self, platform: str, is_partitioned: bool) -> "Xla":
+        budget = self.budget if self.is_fixed else plan.for_platform(platform)
+        return dataclasses.replace(self, budget=budget.within(self.scratch_bytes))
 
     def forward(self, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[Summary, Jacobian]:
         return forward.forward(self.budget, spec, batch, zeros)
 
-    def backward(self, spec: Spec, batch: Batch, zeros: Inputs) -> Inputs:
+    def keep(self, spec: Spec, batch: Batch, zeros: Kept) -> tuple[Summary, Kept]:
+        if not zeros.has_logits:  # A kernel was to keep them, but the program is lowered for another platform.
+            return self.forward(spec, batch, {})[0], zeros
+        return kept_tiles.keep(self.budget, spec, batch, zeros)
+
+    def backward(self, spec: Spec, batch: Batch, zeros: Inputs, kept: Kept | None) -> Inputs:
+        if kept is not None and kept.has_logits:
+            return kept_tiles.backward(self.budget, spec, batch, zeros, kept)
         return backward.backward(self.budget, spec, batch, zeros)
 
     def fused(self, spec: Spec, batch: Batch, zeros: Inputs) -> tuple[Summary, Inputs]:
-        return fused.fused(self.budget, spec, batch, zeros)
+        budget = self.budget
+        if self.scratch_bytes is not None:
+            room = self.scratch_bytes - plan.summed_bytes(zeros)
+            budget = budget._replace(kept_block=min(budget.kept_block, room // 8))
+        return fused.fused(budget, spec, batch, zeros)
 
     def tangent(self, spec: Spec, batch: Batch) -> Summary:
         if spec.statistic is None:
@@ -50,3 +73,8 @@ class Xla:
 
     def gather_back(self, spec: Spec, batch: Batch, sums: Inputs) -> Inputs:
         return sparse.gather_back(self.budget, spec, batch, sums)
+
+    def _has_room(self, size: int) -> bool:
+        """Whether the caller's limit leaves so many bytes beside the tiles, which use most of their own budget."""
+        limit = self.scratch_bytes or 0
+        return size <= limit - min(limit, self.budget.scratch) * 15 // 16

@@ -32,12 +32,13 @@ def _plan(budget: Budget, spec: Spec, batch: Batch, *, whole_rows: bool, head_gr
 
 def walk_back(tile_gradients: Callable[[Batch], Inputs], batch: Batch, zeros: Inputs, plan: Plan) -> Inputs:
     """The sum of every tile's gradients."""
+    return combine(*walk(lambda tile, sums: add_to_rows(sums, tile_gradients(tile)), batch, plan, *split(zeros)))
 
-    def step(tile: Batch, sums: Inputs) -> tuple[Inputs, Inputs]:
-        own, shared = split(tile_gradients(tile))
-        return jax.tree.map(jnp.add, sums, own), shared
 
-    return combine(*walk(step, batch, plan, *split(zeros)))
+def add_to_rows(sums: Inputs, grads: Inputs) -> tuple[Inputs, Inputs]:
+    """`sums` plus the gradients of the rows' own arrays, and the gradients of the arrays that all rows share."""
+    own, shared = split(grads)
+    return jax.tree.map(jnp.add, sums, own), shared
 
 
 def tangent(budget: Budget, spec: Spec, batch: Batch) -> Summary:

@@ -22,17 +22,21 @@ def forward(budget: Budget, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[
         new, logits = absorb(budget, spec, tile, products, old)
         return (new, jacobians.accumulate(spec, tile, products, logits, jacobian, old.moments, new.moments)), None
 
-    is_array, count = isinstance(batch.heads[0], Given), 0 if batch.ids is None else batch.ids.shape[1]
-    if is_array and _reads_once(budget, batch) and spec.chooser is None and count <= 1:
-        plan = Plan(batch.rows, batch.columns)  # One fused reduction, with nothing in between and no loop.
-    else:
-        copies = spec.chooser.copies if spec.chooser else 1
-        plan = tiles(budget, batch, whole_rows=spec.chooser is not None or count > 256, copies=copies)
-    (summary, jacobian), _ = walk(step, batch, plan, (empty_summary(spec, batch, batch.rows), zeros))
-    if is_array and count and spec.chooser is None:
+    plan, blank = forward_tiles(budget, spec, batch), empty_summary(spec, batch, batch.rows)
+    (summary, jacobian), _ = walk(step, batch, plan, (blank, zeros))
+    if isinstance(batch.heads[0], Given) and batch.ids is not None and batch.ids.size and spec.chooser is None:
         # The loop's picks are then dead code, and with one reader fewer a block is gathered and masked in one pass.
         summary = summary._replace(picked=_array_picks(batch))
     return summary, jacobian
+
+
+def forward_tiles(budget: Budget, spec: Spec, batch: Batch) -> Plan:
+    """They are the same with and without a gradient, so that a log-prob's bits are too."""
+    count = 0 if batch.ids is None else batch.ids.shape[1]
+    if isinstance(batch.heads[0], Given) and _reads_once(budget, batch) and spec.chooser is None and count <= 1:
+        return Plan(batch.rows, batch.columns)  # One fused reduction, with nothing in between and no loop.
+    copies = spec.chooser.copies if spec.chooser else 1
+    return tiles(budget, batch, whole_rows=spec.chooser is not None or count > 256, copies=copies)
 
 
 def absorb(

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jlogp._backends.xla.backward import backward
+from jlogp._backends.xla import kept_tiles
+from jlogp._backends.xla.backward import add_to_rows, backward
 from jlogp._backends.xla.forward import absorb, forward
-from jlogp._backends.xla.plan import Budget, is_one_tile, kept_tiles
+from jlogp._backends.xla.plan import Budget, fused_tiles, is_one_tile
 from jlogp._backends.xla.rows import map_rows
-from jlogp._backends.xla.walk import fold_columns, put_columns, split, zero_sums
+from jlogp._backends.xla.walk import fold_columns, put_columns, split
 from jlogp._logits.heads import Role, combine, map_parts
 from jlogp._sweep.batch import Batch, Inputs, slice_columns
 from jlogp._sweep.spec import Spec, Summary
@@ -21,34 +22,36 @@ def fused(budget: Budget, spec: Spec, batch: Batch, zeros: Inputs) -> tuple[Summ
     if is_one_tile(budget, batch, head_grad=False) and is_one_tile(budget, batch, head_grad=True):
         summary, _ = forward(budget, spec, batch, {})  # XLA keeps the one tile by itself.
         return summary, backward(budget, spec, with_loss(spec, batch, summary), zeros)
-    (rows, width), (own, shared) = kept_tiles(budget, batch), split(zeros)
-    depths = [pair.left.shape[1] for pair in batch.heads[0].factors()]
-    main = depths.index(max(depths))
+    (rows, width, _), (own, shared) = fused_tiles(budget, batch), split(zeros)
 
     def keep(tile: Batch, start: Array | int, carry: tuple[Summary, Array]) -> tuple[Summary, Array]:
-        """Only the product of the deepest matmul is kept. Any other is a low-rank term, and cheap to make again."""
         products = multiply(tile)
-        kept = lax.dynamic_update_index_in_dim(carry[1], products[0][main], -(-start // width), 0)
+        kept = lax.dynamic_update_index_in_dim(carry[1], products[0][kept_tiles.deepest(tile)], -(-start // width), 0)
         return absorb(budget, spec, tile, products, carry[0])[0], kept
 
     def block(some: Batch, carry: tuple[Inputs, Array]) -> tuple[Any, tuple[Inputs, Array]]:
         summary, kept = fold_columns(keep, some, width, (empty_summary(spec, some, some.rows), carry[1]))
-
-        def add(tile: Batch, start: Array | int, sums: tuple[Inputs, Inputs]) -> tuple[Inputs, Inputs]:
-            products = multiply(tile)
-            products[0][main] = kept[-(-start // width)]
-            d_own, d_shared = split(gradients(spec, tile, products, zeros))
-            window = map_parts(_add_to_window, d_shared, slice_columns(sums[1], start, width))
-            return jax.tree.map(jnp.add, sums[0], d_own), put_columns(sums[1], window, start)
-
-        sums = zero_sums(jax.tree.map(lambda x: x[:rows], own), batch.dtype), carry[0]
-        d_own, d_shared = fold_columns(add, with_loss(spec, some, summary), width, sums)
+        d_own, d_shared = add_gradients(spec, with_loss(spec, some, summary), kept, zeros, carry[0])
         return (summary, d_own), (d_shared, kept)
 
     kept = lax.empty((-(-batch.columns // width), rows, width), batch.dtype)
     blank = empty_summary(spec, batch, batch.rows), own
     (summary, d_own), (d_shared, _) = map_rows(block, batch, rows, blank, (shared, kept))
     return summary, combine(d_own, d_shared)
+
+
+def add_gradients(spec: Spec, block: Batch, kept: Array, zeros: Inputs, d_shared: Inputs) -> tuple[Inputs, Inputs]:
+    """The gradients of a block's own arrays, and `d_shared` plus its share. `kept` is `[windows, rows, width]`."""
+    width = kept.shape[2]
+
+    def add(tile: Batch, start: Array | int, sums: tuple[Inputs, Inputs]) -> tuple[Inputs, Inputs]:
+        products = kept_tiles.with_product(tile, kept[-(-start // width)])
+        d_own, d_window = add_to_rows(sums[0], gradients(spec, tile, products, zeros))
+        window = map_parts(_add_to_window, d_window, slice_columns(sums[1], start, width))
+        return d_own, put_columns(sums[1], window, start)
+
+    d_own = jax.tree.map(lambda x: jnp.zeros((block.rows, *x.shape[1:]), block.dtype), split(zeros)[0])
+    return fold_columns(add, block, width, (d_own, d_shared))
 
 
 def _add_to_window(gradient: Array, role: Role, so_far: Array) -> Array:

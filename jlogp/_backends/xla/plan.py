@@ -3,17 +3,23 @@
 from typing import NamedTuple
 
 from jlogp._logits.heads import Given, innermost, parts
-from jlogp._sweep.batch import Batch
+from jlogp._sweep.batch import Batch, Inputs
+
+MATMUL_ROWS = 128  # An accelerator's matmul takes as long as if its rows were rounded up to a multiple of this.
+BLOCK_COST = 96  # A block's launches and its reading of the head take about as long as this many more rows.
 
 
 class Plan(NamedTuple):
     rows: int
     columns: int
+    # Whether the live rows are copied to the front once, so that tiles are slices and not gathers.
+    compacts_once: bool = False
 
 
 class Budget(NamedTuple):
     """How large a platform likes its tiles, in logits unless a field says otherwise."""
 
+    scratch: int  # The bytes that the rest add up to.
     rows: tuple[int, int]  # Least and most rows in a tile. More reuse the head better; fewer follow a mask closer.
     tile: int  # A tile that comes from a matmul.
     window: int  # Elements of the head in one window.
@@ -27,10 +33,19 @@ class Budget(NamedTuple):
     few_rows: int = 0  # A call with at most this many tokens may run as one tile, with no loop.
     one_read: bool = False  # Whether tiles are too large for a cache, so that to read one twice takes twice as long.
     lanes: int = 128  # A window's width is a multiple of this.
+    is_cached: bool = False  # Whether tiles are meant to stay in a cache, and not to be as large as memory allows.
+
+    def within(self, scratch_bytes: int | None) -> "Budget":
+        """For the caller's limit on scratch memory. Tiles shrink to fit it, and would gain little by growing."""
+        if scratch_bytes is None or scratch_bytes >= self.scratch:
+            return self
+        sizes = "scratch tile window gradient_window array_block wide_block kept_block gathered function_block"
+        return self._replace(**{name: getattr(self, name) * scratch_bytes // self.scratch for name in sizes.split()})
 
 
 # A tile and its window stay in cache, and the window is copied once for all rows.
 CPU = Budget(
+    scratch=2**27,
     rows=(128, 512),
     tile=2**19,
     window=2**22,
@@ -40,10 +55,12 @@ CPU = Budget(
     kept_block=7 * 2**24,
     gathered=2**20,
     few_rows=256,
+    is_cached=True,
 )
 # Few large matmuls, since a loop of run-time length costs a GPU a round trip to the host at every step.
 GPU = Budget(
-    rows=(1024, 1024),
+    scratch=2**30,
+    rows=(512, 2048),
     tile=5 * 2**25,
     window=2**27,
     gradient_window=2**26,
@@ -57,6 +74,10 @@ GPU = Budget(
 TPU = GPU._replace(one_read=False)
 
 
+def for_platform(platform: str) -> Budget:
+    return {"cpu": CPU, "cuda": GPU, "gpu": GPU}.get(platform, TPU)
+
+
 def tiles(budget: Budget, batch: Batch, *, whole_rows: bool = False, head_grad: bool = False, copies: int = 1) -> Plan:
     """With `head_grad`, the gradient of a window of the head is summed over the blocks of rows."""
     tokens, size, depth = batch.rows, batch.columns, _depth(batch)
@@ -64,19 +85,26 @@ def tiles(budget: Budget, batch: Batch, *, whole_rows: bool = False, head_grad: 
         return Plan(equal_blocks(_block(budget.array_block // size, least=2), tokens), size)
     if whole_rows:
         # A head's gradient is added to an f32 copy of it once a block, which larger blocks repay.
-        return Plan(
-            equal_blocks(_block(budget.wide_block * (4 if head_grad else 1) // (size * copies), least=8), tokens), size
-        )
+        most = budget.wide_block * (4 if head_grad else 1) // (size * copies)
+        return Plan(_rows_within(budget, tokens, most, least=8), size)
     if is_one_tile(budget, batch, head_grad=head_grad):
         return Plan(tokens, size)
     least, most = (budget.gradient_rows or budget.rows) if head_grad else budget.rows
-    rows = equal_blocks(_block(min(tokens // 4, most), least=least), tokens)
-    columns = min(budget.tile // rows, (budget.gradient_window if head_grad else budget.window) // max(depth, 1))
-    is_copied = head_grad or batch.padding is not None or any(head.derives_matrix for head in batch.heads)
-    if columns >= size or (rows * size <= budget.tile and not is_copied):
+    is_copied = head_grad or any(head.derives_matrix for head in batch.heads)
+    if budget.is_cached:
+        tile, rows = budget.tile, equal_blocks(_block(min(tokens // 4, most), least=least), tokens)
+    else:
+        # In bytes a logit takes 4 as a product and 2 as a bf16 gradient, which is what `budget.tile` allows for.
+        tile = budget.tile * 6 // (len(batch.heads) * (4 + _operand_bytes(batch)))
+        if not is_copied and tile // size >= min(least, tokens):
+            return Plan(_cheapest_rows(tokens, least, min(tile // size, most)), size)
+        tile, rows = tile // 2, _cheapest_rows(tokens, least, most)  # The other half is for the window.
+    columns = min(tile // rows, (budget.gradient_window if head_grad else budget.window) // max(depth, 1))
+    if columns >= size or (rows * size <= tile and not is_copied):
         return Plan(rows, size)
     # Windows of equal width leave the least overlap.
-    return Plan(rows, min(_even(size, max(columns // budget.lanes, 1) * budget.lanes, budget.lanes), size))
+    columns = min(_even(size, max(columns // budget.lanes, 1) * budget.lanes, budget.lanes), size)
+    return Plan(rows, columns, compacts_once=not budget.is_cached)
 
 
 def is_one_tile(budget: Budget, batch: Batch, *, head_grad: bool) -> bool:
@@ -95,10 +123,20 @@ def derived_window(budget: Budget, tile: Batch) -> int:
     return min(max(budget.window // _depth(tile), 1), tile.columns) if is_derived else tile.columns
 
 
-def kept_tiles(budget: Budget, batch: Batch) -> Plan:
+def fused_tiles(budget: Budget, batch: Batch) -> Plan:
     """The forward pass's windows, so that the sums have its bits, and as many rows as may be kept."""
-    rows = _block(min(budget.kept_block // batch.columns, budget.rows[1]), least=min(budget.rows[1], 8))
-    return Plan(equal_blocks(rows, batch.rows), tiles(budget, batch).columns)
+    most = min(budget.kept_block // batch.columns, budget.rows[1])
+    return Plan(_rows_within(budget, batch.rows, most, least=min(budget.rows[1], 8)), tiles(budget, batch).columns)
+
+
+def summed_bytes(wanted: Inputs) -> int:
+    """The size of the gradients that are summed over the blocks of rows."""
+    return sum(x.size * x.dtype.itemsize for x, role in parts(wanted) if not role.tokens)
+
+
+def most_slots(tokens: int) -> int:
+    """No plan's blocks have more rows than this in all."""
+    return tokens + tokens // 8 + min(tokens, MATMUL_ROWS)
 
 
 def gathered_rows(budget: Budget, batch: Batch) -> int:
@@ -110,6 +148,29 @@ def gathered_rows(budget: Budget, batch: Batch) -> int:
 def equal_blocks(rows: int, tokens: int) -> int:
     """At most `rows`, and such that the last block is not mostly empty."""
     return min(_even(tokens, rows, max(rows // 16, 1)), tokens)
+
+
+def _rows_within(budget: Budget, tokens: int, most: int, least: int) -> int:
+    if budget.is_cached or most < MATMUL_ROWS:
+        return equal_blocks(_block(most, least=least), tokens)
+    return _cheapest_rows(tokens, min(budget.rows[0], most), most)
+
+
+def _cheapest_rows(tokens: int, least: int, most: int) -> int:
+    """The rows of a block on an accelerator, with which the least is multiplied if all tokens are live or half are."""
+    if tokens <= least or least < MATMUL_ROWS:
+        return equal_blocks(_block(most, least=least), tokens)
+
+    def cost(rows: int) -> tuple[bool, int]:
+        blocks, half = -(-tokens // rows), -(-tokens // (2 * rows))
+        return blocks * rows > most_slots(tokens), (blocks + half) * (rows + BLOCK_COST)
+
+    # Smaller blocks than `least` are there for token counts that no larger one fits.
+    return min(min(range(MATMUL_ROWS, max(most, least) + 1, MATMUL_ROWS), key=cost), tokens)
+
+
+def _operand_bytes(batch: Batch) -> int:
+    return max((pair.right.itemsize for head in batch.heads for pair in head.factors()), default=2)
 
 
 def _depth(batch: Batch) -> int:

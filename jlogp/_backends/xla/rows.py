@@ -53,15 +53,15 @@ def map_rows(
 ) -> tuple[State, Carry]:
     """`lax.map` over blocks of live rows, with a run-time length and a carry. Other rows stay as in `blank`.
 
-    With `compact`, the live rows move to the front even of a batch that is one block. With `add`, the results are
+    With `compact`, every block has `rows` rows and its live ones first, even if the batch is smaller. With `add`, the results are
     added to `blank`, in place.
     """
     if batch.rows <= rows and not compact:
         results, carry = fn(batch, carry)
         return where_live(batch.live, jax.tree.map(jnp.add, results, blank) if add else results, blank), carry
-    blocks = live_blocks(batch.live, min(rows, batch.rows))
+    blocks = live_blocks(batch.live, rows)
 
-    def body(i: Array, state: tuple[State, Carry]) -> tuple[State, Carry]:
+    def body(i: Array | int, state: tuple[State, Carry]) -> tuple[State, Carry]:
         index = blocks.rows[i]
         results, carry = fn(batch.take_rows(index), state[1])
 
@@ -72,7 +72,8 @@ def map_rows(
         return jax.tree.map(put, state[0], results, blank), carry
 
     stored = (lambda x: x) if add else movable
-    results, carry = lax.fori_loop(0, blocks.filled, body, (jax.tree.map(stored, blank), carry))
+    first = jax.tree.map(stored, blank), carry
+    results, carry = body(0, first) if len(blocks.rows) == 1 else lax.fori_loop(0, blocks.filled, body, first)
     return jax.tree.map(lambda x, like: x.view(like.dtype), results, blank), carry
 
 

@@ -18,6 +18,7 @@ from jlogp._sweep.tile import Products, multiply
 Carry = TypeVar("Carry")
 State = TypeVar("State")
 Step = Callable[[Batch, State], tuple[State, Any]]
+Place = tuple[Any, Any]  # A tile's first row, counted among the visited rows, and its first column.
 
 
 def fold_columns(fn: Callable[[Batch, Array | int, Carry], Carry], batch: Batch, width: int, carry: Carry) -> Carry:
@@ -51,45 +52,69 @@ def walk(step: Step[State], batch: Batch, plan: Plan, blank: State, shared: Any 
     `blank`, and the gradients summed over all tiles, typed as `shared`.
     """
 
-    def start(rows: int) -> State:
-        first = jax.tree.map(lambda x: x[0].astype(batch.dtype) if x.itemsize < 4 else x[0], blank)
-        return jax.tree.map(lambda x: lax.broadcast(x, (rows,)), first)
-
     def row_block(block: Batch, sums: Any) -> tuple[State, Any]:
         def tile(window: Batch, _: Array | int, carry: tuple[State, Any]) -> tuple[State, Any]:
             state, grads = step(window, carry[0])
             return state, jax.tree.map(jnp.add, carry[1], grads)
 
-        return fold_columns(tile, block, plan.columns, (start(block.rows), sums))
+        return fold_columns(tile, block, plan.columns, (_first_states(batch, blank, block.rows), sums))
 
     if plan.columns < batch.columns and (plan.rows < batch.rows or jax.tree.leaves(shared)):
-        states, sums = _columns_then_rows(step, batch, plan, start, blank, shared)
-    else:
-        states, sums = map_rows(row_block, batch, plan.rows, blank, zero_sums(shared, batch.dtype))
-    return states, jax.tree.map(lambda total, like: total.astype(like.dtype), sums, shared)
+        return columns_then_rows(lambda tile, state, *_: (*step(tile, state), None), batch, plan, blank, shared)[:2]
+    states, sums = map_rows(row_block, batch, plan.rows, blank, zero_sums(shared, batch.dtype))
+    return states, _typed_as(shared, sums)
 
 
-def _columns_then_rows(
-    step: Step[State], batch: Batch, plan: Plan, start: Callable[[int], State], blank: State, shared: Any
-) -> tuple[State, Any]:
-    """Each window of the head is sliced once, and its gradient is complete, and rounded, before the next."""
-    blocks, rows = live_blocks(batch.live, plan.rows), plan.rows
+def columns_then_rows(
+    step: Callable[[Batch, State, Place, Carry], tuple[State, Any, Carry]],
+    batch: Batch,
+    plan: Plan,
+    blank: State,
+    shared: Any,
+    carry: Any = None,
+    visited: Array | None = None,
+) -> tuple[State, Any, Carry]:
+    """`walk` with the columns outermost, so that each window of the head is sliced once and its gradient rounded once.
 
-    def column_window(window: Batch, first: Array | int, carry: tuple[State, Any]) -> tuple[State, Any]:
-        def tile(i: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
-            state = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * rows, rows), carry[0])
-            state, grads = step(window.take_rows(blocks.rows[i]), state)
-            states = jax.tree.map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, i * rows, 0), carry[0], state)
-            return states, jax.tree.map(jnp.add, carry[1], grads)
+    Here `step` is also told the tile's place, and passes on a `carry`. The rows are those `visited`, or the live ones.
+    """
+    blocks, rows = live_blocks(batch.live if visited is None else visited, plan.rows), plan.rows
+    compacted = batch.take_rows(blocks.rows.ravel()) if plan.compacts_once else None
+
+    def column_window(window: Batch, first: Array | int, carried: tuple[State, Any, Carry]) -> tuple[State, Any, Carry]:
+        def tile(i: Array, carried: tuple[State, Any, Carry]) -> tuple[State, Any, Carry]:
+            def cut(x: Array) -> Array:
+                return lax.dynamic_slice_in_dim(x, i * rows, rows)
+
+            if compacted is None:
+                some = window.take_rows(blocks.rows[i])
+            else:
+                some = map_parts(lambda x, role: cut(x) if role.tokens else x, window)
+            state, grads, carry = step(some, jax.tree.map(cut, carried[0]), (i * rows, first), carried[2])
+            states = jax.tree.map(
+                lambda x, new: lax.dynamic_update_slice_in_dim(x, new, i * rows, 0), carried[0], state
+            )
+            return states, jax.tree.map(jnp.add, carried[1], grads), carry
 
         zeros = zero_sums(slice_columns(shared, 0, plan.columns), batch.dtype)
-        states, sums = lax.fori_loop(0, blocks.filled, tile, (carry[0], zeros))
-        return states, put_columns(carry[1], sums, first)
+        states, sums, carry = lax.fori_loop(0, blocks.filled, tile, (carried[0], zeros, carried[2]))
+        return states, put_columns(carried[1], sums, first), carry
 
     # Every column is written, so they need not be cleared first.
     sums = map_parts(lambda x, role: lax.empty(x.shape, x.dtype) if role.vocab else x.astype(batch.dtype), shared)
-    states, sums = fold_columns(column_window, batch, plan.columns, (start(blocks.rows.size), sums))
-    return jax.tree.map(functools.partial(to_token_order, batch.live, blocks.slot), states, blank), sums
+    carried = _first_states(batch, blank, blocks.rows.size), sums, carry
+    states, sums, carry = fold_columns(column_window, compacted or batch, plan.columns, carried)
+    states = jax.tree.map(functools.partial(to_token_order, batch.live, blocks.slot), states, blank)
+    return states, _typed_as(shared, sums), carry
+
+
+def _first_states(batch: Batch, blank: State, rows: int) -> State:
+    first = jax.tree.map(lambda x: x[0].astype(batch.dtype) if x.itemsize < 4 else x[0], blank)
+    return jax.tree.map(lambda x: lax.broadcast(x, (rows,)), first)
+
+
+def _typed_as(like: Any, sums: Any) -> Any:
+    return jax.tree.map(lambda total, like: total.astype(like.dtype), sums, like)
 
 
 def put_columns(grads: Any, window: Any, first: Array | int) -> Any:
