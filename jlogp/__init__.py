@@ -12,6 +12,8 @@ from jlogp._logits.layout import VocabLayout
 from jlogp._logits.lazy import LazyLogits, lazy_logits
 from jlogp._sweep.normalise import TokenStats
 
+__version__ = "0.2.0"
+
 __all__ = [
     "LazyLogits",
     "LoRAWeights",

@@ -7,6 +7,8 @@ from scipy.special import log_softmax
 
 from jlogp import reference
 
+pytestmark = pytest.mark.quick_compile
+
 pytestmark = pytest.mark.parametrize("logprobs", [reference.naive_logprobs, reference.categorical_logprobs])
 
 

@@ -1,4 +1,5 @@
 import csv
+import importlib.util
 import itertools
 import math
 import time
@@ -8,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
 
 from jlogp import training
+
+needs_flax = pytest.mark.skipif(not importlib.util.find_spec("flax"), reason="the loss scale of an f16 step is Flax's")
 
 
 class Items(training.Dataset):
@@ -56,7 +58,7 @@ def test_dataset_errors():
         list(Items([[1, 2], [1, 2, 3]]).batches(1))
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=needs_flax)])
 def test_mixed_precision_casts_only_the_weights(dtype):
     def loss(params, target, *, weight):
         assert (params["w"].dtype, target.dtype) == (dtype, jnp.float32)
@@ -69,11 +71,13 @@ def test_mixed_precision_casts_only_the_weights(dtype):
     assert out.scale.scale == 128 if dtype == jnp.float16 else out.scale is None
 
 
+@needs_flax
 def test_loss_scale_saves_a_gradient_that_f16_would_flush():
     out = training.mixed_precision(lambda w: w.astype(jnp.float32) * 2.0**-28, jnp.float16)(jnp.float32(1))
     assert out.grads == 2.0**-28
 
 
+@needs_flax
 def test_overflow_is_reported_and_the_scale_backs_off_until_it_fits():
     step = training.mixed_precision(lambda w: w * 2000, jnp.float16)
 
@@ -87,6 +91,7 @@ def test_overflow_is_reported_and_the_scale_backs_off_until_it_fits():
 
 
 def test_mixed_precision_on_nnx_state_and_a_nan_loss():
+    nnx = pytest.importorskip("flax.nnx")
     graph, params = nnx.split(nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
     step = training.mixed_precision(lambda params, x, offset: nnx.merge(graph, params)(x).sum() + offset)
     x = jnp.array([1, 2], jnp.bfloat16)
@@ -94,6 +99,7 @@ def test_mixed_precision_on_nnx_state_and_a_nan_loss():
     assert not step(params, x, jnp.nan).finite
 
 
+@needs_flax
 def test_mixed_precision_errors():
     with pytest.raises(ValueError, match="not int8"):
         training.mixed_precision(jnp.sum, jnp.int8)
@@ -167,6 +173,7 @@ def test_optimal_n_tokens_counts_a_pytree():
     def plan(n_params):
         return training.optimal_n_tokens(n_params, tokens_per_step=8)
 
+    nnx = pytest.importorskip("flax.nnx")
     assert plan(nnx.state(nnx.Linear(9, 10, rngs=nnx.Rngs(0)))) == plan(np.zeros((10, 10))) == plan(jnp.int32(100))
     assert plan({"w": jax.ShapeDtypeStruct((2**20, 2**20), jnp.float32)}) == plan(2**40)
     tied = nnx.List([nnx.Embed(10, 10, rngs=nnx.Rngs(0)) for _ in range(2)])

@@ -1,5 +1,9 @@
 """LoRA for Flax NNX: layers that hold one adapter or a stack, tools to add and merge them, and PEFT's files."""
 
+from jlogp._base.optional import import_flax
+
+import_flax("flax.nnx", needed_by="jlogp.lora")
+
 from jlogp.lora.layers import LoRADense, LoRAEmbed, LoRAHead
 from jlogp.lora.merge import merge_lora
 from jlogp.lora.peft.load import load_peft

@@ -1,12 +1,18 @@
 """Steps that compute in 16 bits while the weights stay in f32."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax.training.dynamic_scale import DynamicScale
 from jax.typing import DTypeLike
+
+from jlogp._base.optional import import_flax
+
+if TYPE_CHECKING:
+    from flax.training.dynamic_scale import DynamicScale
 
 
 class Step(NamedTuple):
@@ -21,7 +27,7 @@ class Step(NamedTuple):
 
 def initial_loss_scale(scale: float = 128.0) -> DynamicScale:
     """The loss scale that an f16 step starts from, typed as it will come back, so that it can be a loop's carry."""
-    return DynamicScale().replace(scale=jnp.float32(scale), fin_steps=jnp.int32(0))
+    return _scale_class()().replace(scale=jnp.float32(scale), fin_steps=jnp.int32(0))
 
 
 def mixed_precision(
@@ -43,7 +49,7 @@ def mixed_precision(
             loss, aux = output if has_aux else (output, None)
             return jnp.asarray(loss, jnp.float32), aux  # scaled in f16, a loss of 512 would overflow
 
-        if not isinstance(scale, DynamicScale | None):
+        if scale is not None and not isinstance(scale, _scale_class()):
             raise TypeError(f"scale must be the last step's scale or initial_loss_scale(number), but is {scale!r}")
         if dtype == jnp.float16:
             scaled = (scale or initial_loss_scale()).value_and_grad(f32_loss, has_aux=True)
@@ -54,6 +60,10 @@ def mixed_precision(
         return Step(loss, grads, finite, scale, aux)
 
     return step
+
+
+def _scale_class() -> type[DynamicScale]:
+    return import_flax("flax.training.dynamic_scale", needed_by="The loss scale of a float16 step").DynamicScale
 
 
 def _cast(path: tuple, weight: jax.Array, dtype: DTypeLike) -> jax.Array:

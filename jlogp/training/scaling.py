@@ -1,11 +1,11 @@
 """How long to train a model of a given size."""
 
 import math
+import sys
 from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 # loss = E + A / params**ALPHA + B / tokens**BETA, as fitted in "Chinchilla Scaling: A replication attempt"
 # (Besiroglu et al., arXiv 2404.10102).
@@ -18,7 +18,8 @@ def optimal_n_tokens(n_params: Any, *, tokens_per_step: int) -> tuple[int, int]:
     `n_params` is a count, an NNX module, or a pytree of parameters or of their `jax.ShapeDtypeStruct`s. `steps` is
     rounded down.
     """
-    if isinstance(n_params, nnx.Module):  # Its leaves would hold a tied table twice, and caches too.
+    nnx = sys.modules.get("flax.nnx")  # Flax is optional, and whoever made a module has imported it.
+    if nnx and isinstance(n_params, nnx.Module):  # Its leaves would hold a tied table twice, and caches too.
         n_params = nnx.state(n_params, nnx.Param)
     is_count = jax.tree_util.all_leaves([n_params]) and np.ndim(n_params) == 0
     count = float(n_params if is_count else sum(np.size(leaf) for leaf in jax.tree.leaves(n_params)))

@@ -91,6 +91,7 @@ def test_top_p_at_a_boundary(count, top_k):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.quick_compile
 def test_ties_do_not_depend_on_the_mesh(devices):
     layout = jlogp.VocabLayout(4, 2, num_shards=2, padded_size=8)
     place = lambda z: jax.device_put(np.float32(z), jax.NamedSharding(jax.make_mesh((devices,), ("tp",)), jax.P("tp")))
@@ -136,6 +137,7 @@ LAYOUT = jlogp.VocabLayout(70, 9, num_shards=4, padded_size=88)
         (Problem("kernel", columns=88, vocab_size=LAYOUT), lambda flags: flags, None, True),
     ],
 )
+@pytest.mark.quick_compile
 def test_allowed_in_every_function(problem, form, wrt, on_mesh):
     labels, size = problem.labels % 60, len(problem.real)
     flags = (problem.rng(5).random((*problem.tokens, 60)) < 0.5) | (np.arange(60) == labels[..., None])
@@ -154,6 +156,7 @@ def test_allowed_in_every_function(problem, form, wrt, on_mesh):
     check(problem, ours, plain, wrt, **{"place": TUNIX.placer(True, "kernel")} if on_mesh else {})
 
 
+@pytest.mark.quick_compile
 def test_one_mask_for_all_rows():
     (p, q), flags = np.float32(np.random.default_rng(0).normal(size=(2, 3, 40))), np.arange(40) % 3 == 1
     for fn in (jlogp.kl_divergence, jlogp.js_divergence):
@@ -165,6 +168,7 @@ def test_one_mask_for_all_rows():
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_k": 2}, {"min_p": 0.1}])
+@pytest.mark.quick_compile
 def test_a_draw_is_always_allowed_and_replays(filters):
     z = np.float32([[0, 0, -np.inf, -np.inf], [9, 0, 1, 2], [0, 0, 0, 0]])
     allowed = np.array([[12], [6], [0]], np.int32)

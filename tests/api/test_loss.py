@@ -60,20 +60,24 @@ class NoSecondSweep(Xla):
         (Problem("embedding", masked=True), clipped, ["hidden"]),
     ],
 )
+@pytest.mark.quick_compile
 def test_gradient_comes_from_the_forward_pass(problem, loss, wrt):
     check_loss(problem, loss, wrt, implementation=NoSecondSweep(tiny().budget, is_fixed=True))
 
 
 @pytest.mark.parametrize("head", ["array", "head_fn", "kernel"])
+@pytest.mark.quick_compile
 def test_every_kind_of_logits(head):
     check_loss(Problem(head, masked=True), regularised)
 
 
+@pytest.mark.quick_compile
 def test_a_loss_that_mixes_tokens_is_still_exact():
     check_loss(Problem(masked=True).tiled(), across_tokens)
 
 
 @pytest.mark.parametrize("platform", [plan.CPU, plan.GPU])
+@pytest.mark.quick_compile
 def test_a_sequence_level_loss_that_spans_blocks(platform):
 
     def gspo(stats, old, advantage, bonus):
@@ -114,6 +118,7 @@ def test_a_loss_that_logs_sees_the_statistics_once():
     np.testing.assert_allclose(seen, [np.log(4)], rtol=1e-6)
 
 
+@pytest.mark.quick_compile
 def test_the_statistics_are_differentiable_too():
     check_loss(Problem(masked=True), clipped, with_stats=True)
 

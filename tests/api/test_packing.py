@@ -9,6 +9,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jlogp import next_token_labels, reset_position_ids, segment_ids_from_positions, sum_per_segment, token_logprobs
 
+pytestmark = pytest.mark.quick_compile
+
 
 def test_labels_stop_at_a_packed_boundary():
     labels = next_token_labels([10, 11, 12, 20, 21], segment_ids=[1, 1, 1, 2, 2])

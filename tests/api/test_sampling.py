@@ -17,6 +17,7 @@ def check_top(problem, k, wrt=None, **kwargs):
 
 
 @pytest.mark.parametrize(("head", "wrt"), [("array", None), ("kernel", None), ("embedding", ["hidden"])])
+@pytest.mark.quick_compile
 def test_top_logprobs(head, wrt):
     check_top(Problem(head, columns=301, bias=True, temperature=1, masked=True, vocab_size=290).tiled(), 3, wrt)
 
@@ -69,6 +70,7 @@ def test_frequencies_and_replay(filters, kept):
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_p": 0.9}])
+@pytest.mark.quick_compile
 def test_a_sample_is_differentiable_as_its_replay_is(filters):
     problem = Problem(columns=300, masked=True, temperature=2)
 

@@ -9,6 +9,8 @@ from scipy.stats import chisquare
 from jlogp.constrained import TokenTrie, generate, score_options
 from tests.constrained.toy import Toy, option_lists
 
+pytestmark = pytest.mark.quick_compile
+
 KEY, ENDS = jax.random.key(0), [7, 0, 11]
 
 

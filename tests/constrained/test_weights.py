@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.tree_util import Partial
 from scipy.special import log_softmax
 
 from jlogp.constrained import TokenTrie, generate, score_options, snapshot
 from jlogp.constrained.weights import jit_with_current_weights
+
+pytestmark = pytest.mark.quick_compile
 
 TRIE, PROMPT = TokenTrie.from_sequences([[1, 1], [1, 2]], eos_id=0), np.zeros((1, 3), np.float32)
 TABLES = np.random.default_rng(0).normal(size=(3, 3, 3)).astype(np.float32)
@@ -53,15 +54,20 @@ class InNumPy(Plain):
         self.table = table.copy()
 
 
-class Module(nnx.Module):
-    def __init__(self):
-        self.table = nnx.Param(jnp.zeros((3, 3)))
+def nnx_module():
+    nnx = pytest.importorskip("flax.nnx")
 
-    def step(self, *args):
-        return bigram(self.table[...], *args)
+    class Module(nnx.Module):
+        def __init__(self):
+            self.table = nnx.Param(jnp.zeros((3, 3)))
 
-    def load(self, table):
-        self.table[...] = jnp.asarray(table)
+        def step(self, *args):
+            return bigram(self.table[...], *args)
+
+        def load(self, table):
+            self.table[...] = jnp.asarray(table)
+
+    return Module()
 
 
 def through_a_global(model):
@@ -92,11 +98,11 @@ def through_an_inner_jit(model):
 
 
 KINDS = {
-    "closure": (Module, lambda model: lambda *args: model.step(*args)),
-    "partial": (Module, lambda model: functools.partial(Module.step, model)),
-    "Partial of a method": (Module, lambda model: Partial(model.step)),
+    "closure": (nnx_module, lambda model: lambda *args: model.step(*args)),
+    "partial": (nnx_module, lambda model: functools.partial(type(model).step, model)),
+    "Partial of a method": (nnx_module, lambda model: Partial(model.step)),
     "Partial of a plain object": (Plain, lambda model: Partial(Plain.step, model)),
-    "method of a pytree": (Module, lambda model: model.step),
+    "method of a pytree": (nnx_module, lambda model: model.step),
     "method": (Plain, lambda model: model.step),
     "object": (Plain, lambda model: model),
     "NumPy in place": (InPlace, lambda model: model.step),
@@ -105,7 +111,7 @@ KINDS = {
     "context": (Plain, through_a_context),
     "scan": (Plain, through_a_scan),
     "scan of NumPy": (InNumPy, through_a_scan),
-    "jit": (Module, lambda model: jax.jit(model.step)),
+    "jit": (nnx_module, lambda model: jax.jit(model.step)),
     "inner jit": (Plain, through_an_inner_jit),
     "inner jit of NumPy": (InPlace, through_an_inner_jit),
     "weak reference": (Plain, lambda model: lambda *args, ref=weakref.ref(model): ref().step(*args)),  # noqa: B008
@@ -177,7 +183,7 @@ def test_new_weights_are_used_when_there_is_too_much_to_look_through(monkeypatch
 
 
 def test_a_closure_is_traced_only_for_new_weights_and_compiled_once_and_frees_the_old(caplog):
-    model, traces = Module(), []
+    model, traces = nnx_module(), []
 
     def step(*args):
         traces.append(None)

@@ -6,11 +6,12 @@ import re
 import string
 import sys
 
-import jax
 import pytest
 from test_llama import WEIGHTS, save
 
 from examples import llama
+
+pytestmark = pytest.mark.quick_compile
 
 
 @pytest.fixture
@@ -19,15 +20,6 @@ def json_rollout(monkeypatch):
     return importlib.import_module("examples.json_rollout")
 
 
-@pytest.fixture
-def quick_compiles():
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
-@pytest.mark.usefixtures("quick_compiles")
 def test_a_random_model_writes_valid_json_and_replays_it(json_rollout, tmp_path, capsys):
     # The toy vocabulary is single characters and a few longer pieces, which decode with nothing between them.
     one_layer = {name: value for name, value in WEIGHTS.items() if "layers.1." not in name}

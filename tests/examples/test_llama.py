@@ -16,6 +16,8 @@ from scipy.special import expit, log_softmax, softmax
 from examples import llama
 from jlogp.constrained import TokenTrie, generate, score_options
 
+pytestmark = pytest.mark.quick_compile
+
 EXAMPLES = Path(llama.__file__).parent
 WORDS = ["<end>", "<user>", "<model>", "<unknown>", "the", "cat", "sat", "down", "New", "York", "José"]
 CONFIG = dataclasses.asdict(llama.TINY) | {"model_type": "llama", "max_position_embeddings": 24, "rope_theta": 50.0}

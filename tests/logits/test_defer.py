@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -258,19 +257,24 @@ def test_the_rest_of_the_result_is_kept():
         jlogp.defer(lambda: jnp.arange(3))()
 
 
-class Model(nnx.Module):
-    def __init__(self, **head):
-        self.calls = nnx.BatchStat(jnp.array(0))
-        self.dropout, self.head = nnx.Dropout(0.5, rngs=nnx.Rngs(1)), nnx.Linear(D, V, rngs=nnx.Rngs(0), **head)
+def nnx_model(**head):
+    nnx = pytest.importorskip("flax.nnx")
 
-    def __call__(self, x):
-        self.calls[...] += 1
-        return self.head(self.dropout(x))
+    class Model(nnx.Module):
+        def __init__(self):
+            self.calls = nnx.BatchStat(jnp.array(0))
+            self.dropout, self.head = nnx.Dropout(0.5, rngs=nnx.Rngs(1)), nnx.Linear(D, V, rngs=nnx.Rngs(0), **head)
+
+        def __call__(self, x):
+            self.calls[...] += 1
+            return self.head(self.dropout(x))
+
+    return Model()
 
 
 @pytest.mark.parametrize("how", ["defer", "head_fn"])
 def test_an_nnx_module_keeps_its_state_and_draws_a_mask_for_each_token(how):
-    ours, theirs, x = Model(), Model(), jnp.ones((B, T, D))
+    ours, theirs, x = nnx_model(), nnx_model(), jnp.ones((B, T, D))
     for _ in range(2):
         logits = jlogp.defer(ours)(x) if how == "defer" else jlogp.lazy_logits(x, head_fn=ours)
         assert_same(logits.materialize(), theirs(x))
@@ -278,6 +282,7 @@ def test_an_nnx_module_keeps_its_state_and_draws_a_mask_for_each_token(how):
 
 
 def test_a_linen_module():
+    linen = pytest.importorskip("flax.linen")
     model = linen.Sequential([linen.LayerNorm(), linen.Dense(V)])
     variables = model.init(jax.random.key(0), PARAMS["x"])
     grad = lambda score, apply: stats_and_gradients(score, lambda v: apply(v, PARAMS["x"]))(variables)
@@ -327,11 +332,12 @@ def test_the_vocabularys_mesh_axis_is_read_from_the_model():
             "tp",
         )
         assert shown(lambda p: p["x"] @ lax.with_sharding_constraint(p["table"], P("tp")).T, PARAMS) == ("tp",)
-        assert shown(Model.__call__, Model(kernel_metadata={"out_sharding": ("dp", "tp")}), PARAMS["x"]) == ("tp",)
         assert jlogp.defer(jnp.matmul)(PARAMS["x"], jax.device_put(PARAMS["kernel"], P(None, "tp"))).vocab_axes == (
             "tp",
         )
         assert shown(HEADS["tied"], PARAMS) == ()
+        model = nnx_model(kernel_metadata={"out_sharding": ("dp", "tp")})
+        assert shown(type(model).__call__, model, PARAMS["x"]) == ("tp",)
 
 
 @pytest.mark.parametrize(
@@ -342,7 +348,7 @@ def test_the_vocabularys_mesh_axis_is_read_from_the_model():
 def test_few_tokens_are_gathered_rather_than_a_head_that_fsdp_splits(rows, options, columns):
     call = lambda inputs: inputs[0](inputs[1])
     with jax.set_mesh(jax.make_mesh((2, 2), ("dp", "tp"), (AxisType.Auto,) * 2)):
-        inputs = Model(kernel_metadata={"out_sharding": ("dp", "tp")}).head, PARAMS["x"][0, :rows]
+        inputs = nnx_model(kernel_metadata={"out_sharding": ("dp", "tp")}).head, PARAMS["x"][0, :rows]
         ours = stats_and_gradients(functools.partial(jlogp.token_stats, **options), jlogp.defer(call))
         assert f"f32[{D},{columns}]" in str(ours.trace(inputs).jaxpr)
         assert_same(ours(inputs), stats_and_gradients(plain_stats, call)(inputs))

@@ -28,6 +28,7 @@ X, W = np.float32(RNG.normal(size=(2, 6, 8))), np.float32(RNG.normal(size=(8, 12
         lambda z: np.float32(2) * z.astype(jnp.float32) * jnp.array(0.3),
     ],
 )
+@pytest.mark.quick_compile
 def test_what_stays_lazy(use):
     params = PROBLEM.params()
     logits, wanted = use(PROBLEM.logits(params)), use(PROBLEM.full(params))
@@ -51,6 +52,7 @@ def test_the_rest_gives_the_array(use):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4", "float8_e4m3fn"])
+@pytest.mark.quick_compile
 def test_a_quantised_head(dtype):
     codes, labels = RNG.integers(-7, 8, size=(12, 8)), np.arange(12).reshape(2, 6)
     lazy = lambda x, scale: jlogp.lazy_logits(x, embedding=jnp.asarray(codes, dtype), scale=scale, bias=W[1])
@@ -88,6 +90,7 @@ def test_token_entropy():
         lambda x: jnp.fft.fft(x, axis=0).real / 3,
     ],
 )
+@pytest.mark.quick_compile
 def test_a_head_fn_that_mixes_rows_before_its_matmul_gives_its_own_result(before):
     logits = jlogp.lazy_logits(X, head_fn=lambda x: before(x) @ W)
     wanted = plain_stats((before(X.reshape(12, 8)) @ W).reshape(2, 6, 12)[:, 1:], np.ones((2, 5), int)).logprobs
@@ -120,6 +123,7 @@ def test_a_head_fn_that_mixes_rows_and_cannot_be_cut_is_refused():
 
 
 @pytest.mark.parametrize("after", [lambda z: z, lambda z: z - z.mean(1, keepdims=True)], ids=["cut", "blocks"])
+@pytest.mark.quick_compile
 def test_ignored_rows_do_not_spoil_a_norm_in_the_head(after):
     mask, labels = np.arange(12).reshape(2, 6) > 6, np.ones((2, 6), int)
     head = lambda x, gain: after(x / jnp.linalg.norm(x, axis=1, keepdims=True) * gain @ W)
