@@ -4,20 +4,35 @@ PYTHON ?= python3
 PIN ?=
 VENV ?= .venv-$(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_python_version())")
 BIN := $(VENV)/bin
+PYTEST := -m pytest -n 2 --dist worksteal
+# These tests run the examples and the benchmarks.
+SCRIPT_TESTS := tests/examples tests/benchmarks tests/lora/test_lora_scripts.py
+# These tests run without Flax, and cover the code that is most likely to break on a new jax.
+CORE_TESTS := tests/api tests/logits tests/mesh tests/sweep/test_cost.py tests/backends/test_lowering.py \
+	tests/constrained/test_end_tokens.py tests/constrained/test_weights.py \
+	tests/test_install.py tests/test_rl.py tests/test_training.py
 
-.PHONY: demo test test-trainers lint format bench
+.PHONY: demo test test-scripts test-core test-trainers lint format docs bench
 
 demo: $(VENV)/.with-core
 	$(BIN)/python examples/quickstart.py
 
 test: lint
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(SCRIPT_TESTS)) $(ARGS)
+
+test-scripts: $(VENV)/.with-dev
+	$(BIN)/python $(PYTEST) $(SCRIPT_TESTS) $(ARGS)
+
+# Flax holds jax back, so the newest jax needs an environment without it.
+test-core:
+	$(MAKE) VENV=.venv-core .venv-core/.with-test
+	.venv-core/bin/python $(PYTEST) $(CORE_TESTS) $(ARGS)
 
 # Tunix brings many packages and bounds of its own, so these tests have an environment to themselves.
 test-trainers:
 	@$(PYTHON) -c "import sys; sys.exit('Tunix needs Python 3.12 or later: pass PYTHON=python3.12.' * (sys.version_info < (3, 12)) or 0)"
 	$(MAKE) VENV=.venv-trainers .venv-trainers/.with-trainers
-	.venv-trainers/bin/python -m pytest -n 2 --dist worksteal tests/trainers $(ARGS)
+	.venv-trainers/bin/python $(PYTEST) tests/trainers $(ARGS)
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check
@@ -28,6 +43,9 @@ lint: $(VENV)/.with-dev
 format: $(VENV)/.with-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+docs: $(VENV)/.with-docs
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs $(or $(ARGS),build)
 
 bench: $(VENV)/.with-benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,6 +1,6 @@
 """Make a chat model answer a question with one of the given options, and optionally rank them all.
 
-pip install ".[examples]"
+pip install ".[examples]"  # On a GPU or TPU, add its extra too, as in ".[examples,cuda13]".
 python examples/constrained.py "What is the capital of France?" London Paris "Paris, Texas" Rome --rank 4
 python examples/constrained.py "Which city has the Colosseum?" --options-file cities.txt
 """

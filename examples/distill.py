@@ -1,6 +1,6 @@
 """Distillation: drop layers from a model, then train LoRA to bring its predictions back to the whole model's.
 
-pip install ".[examples]"
+pip install ".[examples]"  # On a GPU or TPU, add its extra too, as in ".[examples,cuda13]".
 python examples/distill.py --text book.txt
 """
 

@@ -1,6 +1,6 @@
 """DPO with LoRA: teach a model to prefer a bare answer to a wordy one. With its adapter off, it is the reference.
 
-pip install ".[examples]"
+pip install ".[examples]"  # On a GPU or TPU, add its extra too, as in ".[examples,cuda13]".
 python examples/dpo.py
 """
 

@@ -1,6 +1,6 @@
 """GRPO with LoRA: teach a small language model to name the larger of two numbers, from right-or-wrong rewards alone.
 
-pip install ".[examples]"
+pip install ".[examples]"  # On a GPU or TPU, add its extra too, as in ".[examples,cuda13]".
 python examples/grpo.py
 """
 

@@ -2,7 +2,7 @@
 
 The masks come from the grammar engine outlines-core.
 
-pip install ".[examples]"
+pip install ".[examples]"  # On a GPU or TPU, add its extra too, as in ".[examples,cuda13]".
 python examples/json_rollout.py
 """
 

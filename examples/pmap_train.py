@@ -1,5 +1,6 @@
 """Train a bigram model with optax under `pmap`: first with the batch split over devices, then the vocabulary.
 
+    pip install . optax
     python examples/pmap_train.py
 
 Uses the accelerators that are there, or else 4 CPU devices. Both runs do the same arithmetic, so their losses agree.

@@ -1,6 +1,6 @@
 """Print the log-prob and entropy of each token of a text under a language model.
 
-pip install ".[examples]"
+pip install ".[examples]"  # On a GPU or TPU, add its extra too, as in ".[examples,cuda13]".
 python examples/score_text.py "The capital of France is Paris."
 """
 

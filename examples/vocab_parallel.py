@@ -1,5 +1,6 @@
 """Log-probs and gradients with the head split over a mesh, checked against one device.
 
+    pip install .
     python examples/vocab_parallel.py
 
 Uses the accelerators that are there, or else 8 CPU devices.

@@ -15,22 +15,15 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", pin: "jax==0.10.2" }
-          - { python: "3.12", pin: "" }
+          - { python: "3.11", make: "test PIN=jax==0.10.2" }
+          - { python: "3.12", make: "test" }
+          - { python: "3.12", make: "test-scripts docs" }
+          - { python: "3.13", make: "test-core" }
+          - { python: "3.12", make: "test-trainers" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
           cache: pip
-      - run: make test PIN=${{ matrix.pin }}
-
-  trainers:
-    runs-on: ubuntu-latest
-    steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.12"
-          cache: pip
-      - run: make test-trainers
+      - run: make ${{ matrix.make }}

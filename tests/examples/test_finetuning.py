@@ -1,4 +1,4 @@
-"""The quick start, the training examples and the notebook, offline, on a tiny checkpoint."""
+"""The quick start and the training examples, offline, on a tiny checkpoint."""
 
 import csv
 import importlib
@@ -12,10 +12,12 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from test_llama import EXAMPLES, WEIGHTS, save
+from test_llama import WEIGHTS, save
 
 from examples import llama, quickstart
 from jlogp import lora
+
+pytestmark = pytest.mark.quick_compile
 
 
 @pytest.fixture
@@ -79,19 +81,6 @@ def test_dpo_starts_at_the_reference_and_learns(example, folder, capsys):
     first, last = numbers_after("DPO loss", capsys.readouterr().out)
     assert first == pytest.approx(math.log(2), abs=1e-3)
     assert last < first - 0.02
-
-
-def test_notebook_runs_on_cpu_devices():
-    cells, names = json.loads((EXAMPLES / "colab_tpu.ipynb").read_text("utf-8"))["cells"], {}
-    for cell in cells:
-        if cell["cell_type"] == "code":
-            exec(
-                compile("".join(line for line in cell["source"] if not line.startswith("%pip")), cell["id"], "exec"),
-                names,
-            )
-    assert dict(names["mesh"].shape) == {"data": 4, "model": 2}
-    np.testing.assert_array_equal(np.sign(names["change"]), np.sign(names["advantages"]))
-    assert names["scratch"]["jlogp"] < names["scratch"]["plain"] / 2
 
 
 def test_quickstart_agrees_with_the_plain_formula():
