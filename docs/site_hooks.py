@@ -31,7 +31,7 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
     for source, path in OUTSIDE.items():
         text = (ROOT / source).read_text("utf-8")
         if source in EXAMPLES:
-            text = f"# {Path(source).name}\n\n```python\n{text}```\n"
+            text = f"---\nhide: [toc]\n---\n# {Path(source).name}\n\n```python\n{text}```\n"
         files.append(File.generated(config, path, content=text))
 
 
