@@ -5,23 +5,24 @@ PIN ?=
 VENV ?= .venv-$(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_python_version())")
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n 2 --dist worksteal
-# These tests run the examples and the benchmarks.
-SCRIPT_TESTS := tests/examples tests/benchmarks tests/lora/test_lora_scripts.py
+# These tests run whole programs: the examples, the benchmarks, the manual's code, and programs drawn at random.
+SLOW_TESTS := tests/examples tests/benchmarks tests/lora/test_lora_scripts.py tests/test_docs.py \
+	tests/programs/test_random_programs.py
 # These tests run without Flax, and cover the code that is most likely to break on a new jax.
 CORE_TESTS := tests/api tests/logits tests/mesh tests/sweep/test_cost.py tests/backends/test_lowering.py \
 	tests/constrained/test_end_tokens.py tests/constrained/test_weights.py \
 	tests/test_install.py tests/test_rl.py tests/test_training.py
 
-.PHONY: demo test test-scripts test-core test-trainers lint format docs bench
+.PHONY: demo test test-slow test-core test-trainers lint format docs bench
 
 demo: $(VENV)/.with-core
 	$(BIN)/python examples/quickstart.py
 
 test: lint
-	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(SCRIPT_TESTS)) $(ARGS)
+	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(SLOW_TESTS)) $(ARGS)
 
-test-scripts: $(VENV)/.with-dev
-	$(BIN)/python $(PYTEST) $(SCRIPT_TESTS) $(ARGS)
+test-slow: $(VENV)/.with-dev
+	$(BIN)/python $(PYTEST) $(SLOW_TESTS) $(ARGS)
 
 # Flax holds jax back, so the newest jax needs an environment without it.
 test-core:

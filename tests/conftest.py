@@ -1,7 +1,11 @@
+import gc
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Tracing makes so many objects that the default threshold would have the collector scan JAX's caches again and again.
+gc.set_threshold(50_000)
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile(
     "jlogp", deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)

@@ -15,9 +15,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", make: "test PIN=jax==0.10.2" }
-          - { python: "3.12", make: "test" }
-          - { python: "3.12", make: "test-scripts docs" }
+          - { python: "3.11", make: "test test-slow PIN=jax==0.10.2" }
+          - { python: "3.12", make: "test test-slow docs" }
           - { python: "3.13", make: "test-core" }
           - { python: "3.12", make: "test-trainers" }
     steps:
