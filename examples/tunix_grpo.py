@@ -59,22 +59,26 @@ class Tokenizer:
         return 2
 
 
-def train(steps: int = 8) -> tuple[nnx.Module, list[float]]:
-    """An ordinary Tunix run. Returns the trained model, and each step's mean reward."""
-    sizes = {"num_layers": 1, "vocab_size": 96, "embed_dim": 32, "hidden_dim": 64, "head_dim": 8}
-    config = qwen3.ModelConfig(**sizes, num_heads=4, num_kv_heads=2, rope_theta=10_000, norm_eps=1e-6)
-    mesh = jax.make_mesh((1, 1), ("fsdp", "tp"), (jax.sharding.AxisType.Auto,) * 2)
-    with jax.set_mesh(mesh):
-        build = jax.jit(lambda: qwen3.Qwen3(config, rngs=nnx.Rngs(0)))
-        actor, reference = build(), build()
+def run_grpo(
+    actor: nnx.Module,
+    reference: nnx.Module,
+    mesh: jax.sharding.Mesh,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    **sampling,
+) -> tuple[nnx.Module, list[float]]:
+    """An ordinary Tunix run, which trains the actor's `LoRAParam`s if it has any, and otherwise all of it.
+
+    `sampling` goes to Tunix's `RolloutConfig`. Returns the trained actor, and each step's mean reward.
+    """
     roles = rl_cluster.Role.ACTOR, rl_cluster.Role.REFERENCE, rl_cluster.Role.ROLLOUT
     cluster = rl_cluster.ClusterConfig(
         role_to_mesh=dict.fromkeys(roles, mesh),
         training_config=rl_cluster.RLTrainingConfig(
-            actor_optimizer=optax.sgd(1.0), max_steps=steps, eval_every_n_steps=steps + 1
+            actor_optimizer=optimizer, max_steps=steps, eval_every_n_steps=steps + 1
         ),
         rollout_config=base_rollout.RolloutConfig(
-            max_tokens_to_generate=8, max_prompt_length=4, kv_cache_size=16, temperature=0.9
+            max_tokens_to_generate=8, max_prompt_length=4, kv_cache_size=16, temperature=0.9, **sampling
         ),
     )
     rewards = []
@@ -88,6 +92,17 @@ def train(steps: int = 8) -> tuple[nnx.Module, list[float]]:
     learner = grpo_learner.GRPOLearner(engine, grpo_learner.GRPOConfig(num_generations=16), share_of_even_tokens)
     learner.train([{"prompts": np.array(["5 6 7", "8 9"])} for _ in range(steps)])
     return engine.actor_trainer.model, rewards
+
+
+def train(steps: int = 8) -> tuple[nnx.Module, list[float]]:
+    """Trains a small random Qwen3."""
+    sizes = {"num_layers": 1, "vocab_size": 96, "embed_dim": 32, "hidden_dim": 64, "head_dim": 8}
+    config = qwen3.ModelConfig(**sizes, num_heads=4, num_kv_heads=2, rope_theta=10_000, norm_eps=1e-6)
+    mesh = jax.make_mesh((1, 1), ("fsdp", "tp"), (jax.sharding.AxisType.Auto,) * 2)
+    with jax.set_mesh(mesh):
+        build = jax.jit(lambda: qwen3.Qwen3(config, rngs=nnx.Rngs(0)))
+        actor, reference = build(), build()
+    return run_grpo(actor, reference, mesh, optax.sgd(1.0), steps)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Dense layers and heads: which of them can take an adapter, what their axes are, and what a merged lazy head is."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -12,17 +13,16 @@ from jax.typing import DTypeLike
 from jlogp._logits.lazy import LazyLogits
 from jlogp.lora.factors import KERNEL, TIED_TABLE, WeightAxes
 from jlogp.lora.functional import head_logits
-from jlogp.lora.plain import own_step
-from jlogp.lora.projection import Projection
-from jlogp.lora.tables import is_table
+from jlogp.lora.projection import TIED_HEAD, Projection, has_default_product, inherits
+from jlogp.lora.tables import attend, is_table
 from jlogp.lora.vocabulary import Vocabulary
-from jlogp.lora.weights import Wrapper, is_quantised, unwrapped, weight_name, weight_of
+from jlogp.lora.weights import Wrapper, unwrapped, weight_name, weight_of
 
 
 class MergedHead(nnx.Module):
-    """A head that returns `LazyLogits` with the options of the `LoRAHead` that it replaces.
+    """What a `LoRAHead` becomes when it is merged. It still returns `LazyLogits`, with the same options.
 
-    It is no `nnx.Linear`, since a model may read such a layer's kernel itself and would then miss the options.
+    It is not an `nnx.Linear`, because a model may multiply by such a layer's kernel itself, and so miss the soft-cap.
     """
 
     def __init__(self, base: Any, kernel: nnx.Variable, softcap: float | None, vocabulary: Vocabulary):
@@ -41,22 +41,35 @@ class MergedHead(nnx.Module):
 
 
 class MergedLinear(MergedHead, nnx.Linear):  # type: ignore[misc]
-    """A merged head that has no options, so its kernel and bias say everything."""
+    """A merged head without options. It can be an `nnx.Linear`, since its kernel and bias alone give the logits."""
 
 
 Head = nnx.Linear | nnx.Embed | MergedHead
 KNOWN = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Embed, MergedHead)
 
 
-def why_not_lazy(base: Any) -> str | None:
-    """Why the weight and bias of this head do not give its logits, or None if they do."""
-    name = type(base).__name__
-    if not isinstance(base, Head):
-        return f"wraps an nnx.Linear or nnx.Embed, not {name}"
-    if is_quantised(base) or "qwix_path" in vars(base):
-        return f"reads its base's weight, and would skip the quantisation of this {name}, or what else qwix does to it"
-    own = own_step(base, "attend" if isinstance(base, nnx.Embed) else "__call__", KNOWN)
-    return own and f"reads its base's weight, and would skip {name}'s own {own}"
+def has_known_call(layer: nnx.Module) -> bool:
+    """Whether the method that multiplies by the weight is Flax's, and not that of a subclass or of another library."""
+    return isinstance(layer, KNOWN) and inherits(layer, "attend" if is_table(layer) else "__call__", KNOWN)
+
+
+def is_plain(layer: nnx.Module) -> bool:
+    """Whether the layer is known, without trying it, to do no more than multiply by its weight and add its bias."""
+    return has_known_call(layer) and has_default_product(layer) and not is_under_qwix(layer)
+
+
+def is_under_qwix(layer: nnx.Module) -> bool:
+    return "qwix_path" in vars(layer)
+
+
+def call(layer: Any, *args: Any, **kwargs: Any) -> Array:
+    """Calls a dense layer, or a table as the tied head that it also is."""
+    return attend(layer, *args, **kwargs) if is_table(layer) else layer(*args, **kwargs)
+
+
+def product_of(layer: Any, input_ndim: int | None = None) -> Projection:
+    """The einsum that `call` computes."""
+    return TIED_HEAD if is_table(layer) else projection_of(layer, input_ndim)
 
 
 def is_dense(layer: Any) -> bool:
@@ -68,7 +81,7 @@ def is_dense(layer: Any) -> bool:
 
 
 def projection_of(layer: Any, input_ndim: int | None = None) -> Projection:
-    """Also reads the einsum modules of Gemma and Tunix, which hold an `einsum_str` and a weight `w`."""
+    """The einsum of a dense layer: one of Flax's, or a module like Gemma's with an `einsum_str` and a weight `w`."""
     if isinstance(layer, nnx.Linear | MergedHead):
         return Projection("...a", "ab", "...b")
     if isinstance(layer, nnx.LinearGeneral):
@@ -83,7 +96,7 @@ def projection_of(layer: Any, input_ndim: int | None = None) -> Projection:
 
 
 def axes_of(layer: nnx.Module, *, is_head: bool = False) -> WeightAxes:
-    """Axes beyond those that the layer knows of come from building layers with `nnx.vmap`, to scan over them."""
+    """The roles of the weight's axes. Any extra ones come from building layers with `nnx.vmap`, to scan over them."""
     layer, table = unwrapped(layer), TIED_TABLE if is_head else KERNEL
     axes, shape = table if is_table(layer) else projection_of(layer).axes, weight_of(layer).shape
     scanned = len(shape) - len(axes.inputs) - len(axes.outputs)
@@ -98,7 +111,9 @@ def columns_of(layer: nnx.Module) -> int:
 
 
 def head_weights(layer: Head) -> dict[str, Any]:
-    """The arguments of `lazy_logits` that this layer holds."""
+    """The arguments that describe this head to `lazy_logits`."""
+    if not is_plain(layer):
+        return {"head_fn": functools.partial(call, layer)}
     if isinstance(layer, nnx.Embed):
         return {"embedding": layer.embedding[...]}
     return {"kernel": layer.kernel[...], "bias": None if layer.bias is None else layer.bias[...]}

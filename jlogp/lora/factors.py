@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 T = TypeVar("T")
@@ -43,15 +43,25 @@ def check_dropout(rate: float) -> float:
     return rate
 
 
+def dropout_key(a: Array, b: Array) -> Array:
+    """A random key that is a checksum of the factors, so that every optimiser step brings new masks without any state.
+
+    A sum of integers is exact, so the key is the same on every device and when a layer is recomputed under `remat`.
+    """
+    bits = (lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float32), jnp.uint32) for x in (a, b))
+    checksum = sum(x.sum(dtype=jnp.uint32) for x in bits)
+    return jax.random.fold_in(jax.random.key(0), lax.psum(checksum, jax.sharding.get_abstract_mesh().manual_axes))
+
+
 @jax.jit
 def scale_of(settings: ArrayLike) -> Array:
     """`alpha / rank`, or `alpha / sqrt(rank)` with rank-stabilised scaling."""
-    rank, alpha, use_rslora = jnp.unstack(jax.lax.stop_gradient(jnp.asarray(settings, float)), axis=-1)
+    rank, alpha, use_rslora = jnp.unstack(lax.stop_gradient(jnp.asarray(settings, float)), axis=-1)
     return alpha / jnp.where(use_rslora > 0, jnp.sqrt(rank), rank)
 
 
 class Adapter(NamedTuple):
-    """One adapter of a layer, on the host."""
+    """One adapter of one layer, as NumPy arrays."""
 
     a: np.ndarray  # [*in, r]
     b: np.ndarray  # [r, *out]
@@ -95,7 +105,7 @@ TIED_TABLE = WeightAxes(inputs=(1,), outputs=(0,))
 def init_factors(
     key: Array, shape: Sequence[int], axes: WeightAxes, settings: np.ndarray, dtype: DTypeLike, *, lookup: bool = False
 ) -> tuple[Array, Array]:
-    """Starts as PEFT does: `a` uniform and `b` zero, or for a lookup table `a` zero and `b` normal."""
+    """First values as in PEFT: `a` is uniform and `b` is zero, but for an embedding `a` is zero and `b` is normal."""
     scanned, inputs, outputs = axes.split(shape)
     ranks = settings[..., 0]
     a_shape, b_shape = axes.of_factors(shape, ranks.shape, int(ranks.max()))

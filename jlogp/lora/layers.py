@@ -1,5 +1,6 @@
 """NNX layers that add one adapter, or a stack of them, to a base layer."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -10,13 +11,13 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jlogp._base.shapes import first_offender
 from jlogp._logits.layout import VocabLayout, token_count
 from jlogp._logits.lazy import LazyLogits
 from jlogp.lora import bases, functional, tables
-from jlogp.lora.factors import WeightAxes, check_dropout, init_factors, make_settings
-from jlogp.lora.projection import TIED_HEAD, Projection
+from jlogp.lora.factors import WeightAxes, check_dropout, dropout_key, init_factors, make_settings
+from jlogp.lora.projection import Projection
 from jlogp.lora.sharding import parameter_like
-from jlogp.lora.update import check_adapter_ids
 from jlogp.lora.vocabulary import Vocabulary
 from jlogp.lora.weights import Wrapper, weight_of
 
@@ -24,33 +25,11 @@ SETTINGS = "lora_settings"
 
 
 class LoRAState(nnx.Variable):
-    """A stack's settings, or the ids of a view. These are run-time values, so a change recompiles nothing."""
-
-
-class LoadedDropout(nnx.Dropout):
-    """Dropout that is off, and holds no random state until it is first switched on.
-
-    Trainers expect an adapted model to have no new variables but its `LoRAParam`s, and most files name a rate.
-    """
-
-    def __init__(self, rate: float, seed: int):
-        super().__init__(rate, deterministic=True)
-        self.seed: int | None = seed
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "deterministic" and value is False and self.rngs is None:
-            if self.seed is None:  # Each new view would start from the seed, and repeat the same masks.
-                raise ValueError("A view cannot be the first to use a loaded adapter's dropout: call model.train().")
-            self.rngs = nnx.RngStream(jax.random.key(self.seed), tag="dropout")
-        super().__setattr__(name, value)
-
-    def set_view(self, deterministic: bool | None = None) -> None:
-        self.seed = None
-        super().set_view(deterministic)
+    """A stack's ranks and alphas, or a view's ids. They are run-time values, so changing them recompiles nothing."""
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments that all three layers take."""
+    """The keyword arguments that all three layers take. `LoRADense` explains them."""
 
     alpha: float | Sequence[float] | None
     use_rslora: bool | Sequence[bool]
@@ -61,21 +40,14 @@ class Options(TypedDict, total=False):
 
 
 class LoRALayer(Wrapper):
-    """A base layer and its adapters. Other attributes, such as `in_features`, are read from the base.
+    """What the three layers share: a base layer, the two factors, their settings and the choice of adapter.
 
-    With one adapter and no dropout, the two factors are the layer's only new variables. Its rank and alpha are then
-    metadata of `lora_b`, so they go wherever that variable goes: into views, and through `nnx.split`.
-
-    Args:
-        rank: An integer for one adapter, or a sequence for a stack.
-        alpha: The update is scaled by `alpha / rank`. It defaults to the rank.
-        use_rslora: Scale by `alpha / sqrt(rank)` instead.
-        num_adapters: Make a stack of this many, which share whatever is not given for each.
-        dropout: The rate on the adapter's input. `model.eval()` turns it off.
-        rngs: For the first values and for dropout; `nnx.Rngs(0)` if None.
+    Trainers expect one adapter to add no variables but `LoRAParam`s. Its rank and alpha are therefore metadata of
+    `lora_b`, and go wherever that variable goes: into views, and through `nnx.split`.
     """
 
     is_head = False
+    has_new_base = False  # Whether the adapter's file replaced base weights, anywhere in the model.
 
     def __init__(
         self,
@@ -89,7 +61,7 @@ class LoRALayer(Wrapper):
         param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ):
-        rngs = nnx.Rngs(0) if rngs is None else rngs
+        rngs = rngs_or_default(rngs)
         settings = make_settings(rank, alpha, use_rslora, num_adapters)
         self.base = base
         self.num_adapters = len(settings) if settings.ndim == 2 else None
@@ -101,18 +73,19 @@ class LoRALayer(Wrapper):
             self.set_settings(settings)
         self.adapter_ids: LoRAState | None = nnx.data(None)
         has_dropout = check_dropout(dropout) and not lookup
-        self.dropout: nnx.Dropout | None = self._dropout(dropout, rngs) if has_dropout else nnx.data(None)
+        self.dropout: nnx.Dropout | None = self._new_dropout(dropout, rngs) if has_dropout else nnx.data(None)
 
     @property
     def axes(self) -> WeightAxes:
-        """Read from the weight as it is now: `nnx.vmap` adds a scanned axis, and inside the scan it is gone."""
+        """The roles of the weight's axes. They are not stored, since a scanned axis is gone inside the scan."""
         return bases.axes_of(self.base, is_head=self.is_head)
 
     def get_settings(self) -> Any:
-        """`(rank, alpha, use_rslora)` as an array `[3]`, or `[n, 3]` for a stack, after any scanned axes."""
+        """Returns `(rank, alpha, use_rslora)` as an array `[3]`, or `[n, 3]` for a stack, after any scanned axes."""
         if self.settings is not None:
             return self.settings.get_value()
-        settings = self.lora_b.get_metadata(SETTINGS, self.last_settings)  # A `lora_b` that a user put in has none.
+        # If the user has replaced `lora_b` by a variable of their own, it has no metadata.
+        settings = self.lora_b.get_metadata(SETTINGS, self.last_settings)
         return np.broadcast_to(np.array(settings, np.float32), (*self._scanned_shape(), 3))
 
     def set_settings(self, settings: np.ndarray) -> None:
@@ -123,14 +96,12 @@ class LoRALayer(Wrapper):
             self.lora_b.set_metadata(SETTINGS, self.last_settings)
 
     def set_view(self, adapter_ids: ArrayLike | None = None) -> None:
-        """Chooses the adapters of calls that name none. `with_adapters` and `nnx.view` call this on a copy."""
+        """Chooses the adapters for calls that name none. `with_adapters` and `nnx.view` call this on a copy."""
         if adapter_ids is not None:
-            self.adapter_ids = self._state(check_adapter_ids(adapter_ids, self.num_adapters or 1))
-        if self.dropout:
-            self.dropout.set_view()
+            self.adapter_ids = self._state(self._checked_ids(adapter_ids))
 
     def as_parameters(self, a: ArrayLike, b: ArrayLike) -> tuple[nnx.Variable, nnx.Variable]:
-        """Both factors as `nnx.LoRAParam`s, each axis sharded as the same axis of the base's weight."""
+        """Makes `nnx.LoRAParam`s of both factors, with each axis sharded like the same axis of the base's weight."""
         weight, stack = weight_of(self.base), (None,) * bool(self.num_adapters)
         return (
             parameter_like(weight, a, lambda spec: self.axes.of_factors(spec, stack, None)[0], nnx.LoRAParam),
@@ -138,7 +109,7 @@ class LoRALayer(Wrapper):
         )
 
     def adapter(self, slot: int | None, path: str) -> tuple[Array, Array, Array]:
-        """`a`, `b` and the settings of one adapter. `path` names this layer in errors."""
+        """Returns `a`, `b` and the settings of one adapter. `path` names this layer in errors."""
         arrays, count = (self.lora_a[...], self.lora_b[...], self.get_settings()), self.num_adapters or 1
         if self.num_adapters is None and slot in (None, 0):
             return arrays
@@ -155,8 +126,19 @@ class LoRALayer(Wrapper):
         if adapter_ids is None and self.adapter_ids is not None:
             ids = self.adapter_ids.get_value()
         else:
-            ids = functional.checked_ids(adapter_ids, self.num_adapters)
+            ids = self._checked_ids(adapter_ids)
         return functional.Adapters(self.lora_a[...], self.lora_b[...], settings, ids)
+
+    def _checked_ids(self, adapter_ids: ArrayLike | None) -> Any:
+        ids = functional.checked_ids(adapter_ids, self.num_adapters)
+        if ids is None or not self.has_new_base:
+            return ids
+        if first_offender(lambda ids: ids < 0, ids) is not None:
+            raise ValueError(
+                "This adapter's file also replaced base weights, so switching it off would not give the base model. "
+                "Use a copy of the model from before load_peft: reference = nnx.clone(model)."
+            )
+        return jnp.abs(ids)  # A traced negative id cannot raise, so it becomes one past the adapter, which gives NaN.
 
     def _scanned_shape(self) -> tuple[int, ...]:
         return weight_of(self.base).shape[: self.axes.scanned]
@@ -164,46 +146,106 @@ class LoRALayer(Wrapper):
     def _state(self, value: Array) -> LoRAState:
         return LoRAState(jnp.broadcast_to(value, self._scanned_shape() + value.shape))
 
-    def _dropout(self, rate: float, rngs: nnx.Rngs) -> nnx.Dropout:
+    def _new_dropout(self, rate: float, rngs: nnx.Rngs) -> nnx.Dropout:
+        if "dropout" not in rngs and "default" not in rngs:
+            return nnx.Dropout(rate)
         dropout = nnx.Dropout(rate, rngs=rngs)
         if self._scanned_shape():
             dropout.rngs = nnx.RngStream(jax.random.split(rngs["dropout"](), self._scanned_shape()), tag="dropout")
         return dropout
 
+    def _active_dropout(self) -> functional.Dropout:
+        if self.dropout is None or self.dropout.deterministic:
+            return None
+        if self.dropout.rngs is not None:
+            return self.dropout
+        return functools.partial(self.dropout, rngs=dropout_key(self.lora_a[...], self.lora_b[...]))
+
+
+def rngs_or_default(rngs: nnx.Rngs | None) -> nnx.Rngs:
+    """The default has no stream for dropout, so that the layers hold no random state."""
+    return nnx.Rngs(params=0) if rngs is None else rngs
+
 
 class LoRADense(LoRALayer):
-    """`base(x) + scale * dropout(x) @ a @ b`, over an `nnx.Linear`, `LinearGeneral` or `Einsum`.
+    """A dense layer with an adapter or a stack of them: `base(x) + scale * dropout(x) @ a @ b`.
 
-    `lora_a` is `[*in, r]` and `lora_b` is `[r, *out]`, after a stack's axis. The base is called, so it may be
-    quantised or have a `__call__` of its own. See `LoRALayer` for the options.
+    A new layer computes exactly what its base does. The base is called, so it may be quantised or have a `__call__` of
+    its own. Attributes such as `in_features` are read from it. Reading `.kernel` or `.w` raises, because code that
+    multiplies by the weight itself would skip the adapter.
 
     Args:
-        is_head: The output is logits, which `jlogp.defer` can then fuse. The base may also be a tied table.
+        base: An `nnx.Linear`, `nnx.LinearGeneral` or `nnx.Einsum`, or a module like Gemma's, which has an `einsum_str`
+            and a weight `w`.
+        rank: An integer for one adapter, or one for each adapter of a stack.
+        is_head: Whether the output is logits. The update is then computed so that `jlogp.defer` can fuse it, and
+            `base` may also be an embedding that serves as a tied head.
+
+    Keyword Args:
+        alpha (float | Sequence[float]): The update is scaled by `alpha / rank`. It defaults to the rank.
+        use_rslora (bool | Sequence[bool]): Whether to scale by `alpha / sqrt(rank)` instead. The default is False.
+        num_adapters (int): Makes a stack of this many adapters, as a sequence for `rank`, `alpha` or `use_rslora` does.
+        dropout (float): The dropout rate on the adapter's input, 0 by default. `model.eval()` turns it off.
+        param_dtype (DTypeLike): The dtype of the factors, float32 by default. The output has the base's dtype.
+        rngs (nnx.Rngs): The `params` stream gives the first values. If there is a `dropout` or default stream, the
+            layer keeps random state and draws a new mask at every call. If not, it keeps no state, and draws a new mask
+            whenever the factors change. The default is `nnx.Rngs(params=0)`.
+
+    Attributes:
+        base (nnx.Module): The layer without its adapter.
+        lora_a (nnx.LoRAParam): `[*in, r]`, or `[n, *in, r]` for a stack, where `r` is the highest rank.
+        lora_b (nnx.LoRAParam): `[r, *out]`, or `[n, r, *out]` for a stack. It starts at zero.
+
+    Raises:
+        TypeError: If `base` is another kind of layer.
+        ValueError: If the weight has a batch axis, as experts do, if an option is out of range, or if the sequences
+            differ in length.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jlogp import lora
+        >>> layer = lora.LoRADense(nnx.Linear(4, 6, rngs=nnx.Rngs(0)), rank=2, alpha=4)
+        >>> layer.lora_a.shape, layer.lora_b.shape, layer(jnp.ones((3, 4))).shape
+        ((4, 2), (2, 6), (3, 6))
     """
 
     def __init__(
         self, base: nnx.Module, rank: int | Sequence[int], *, is_head: bool = False, **options: Unpack[Options]
     ):
-        self.is_head, base = is_head, tables.head_of(base) if is_head else base
+        self.is_head = is_head
+        base = tables.head_of(base) if is_head else base
         if isinstance(base, Wrapper) or not (is_head and tables.is_table(base)):
-            bases.projection_of(base)
+            bases.projection_of(base)  # This raises unless the base is a dense layer.
         if isinstance(base, bases.MergedHead):
             raise TypeError("This head returns LazyLogits: wrap it in LoRAHead.")
         super().__init__(base, rank, **options)
 
     def __call__(self, inputs: Array, *args: Any, adapter_ids: ArrayLike | None = None, **kwargs: Any) -> Array:
-        """`adapter_ids` is one id, one for each sequence or one for each token. Other arguments go to the base."""
-        is_tied = tables.is_table(self.base)
-        y = tables.attend(self.base, inputs, *args, **kwargs) if is_tied else self.base(inputs, *args, **kwargs)
-        x = self.dropout(inputs) if self.dropout else inputs
-        projection = TIED_HEAD if is_tied else self._projection(inputs, *args, **kwargs)
-        precision = getattr(self.base, "precision", None)
-        return functional.add_to_projection(y, x, self._adapters(adapter_ids), projection, precision, self.is_head)
+        """Returns the base's output plus the update.
 
-    attend = __call__  # For a model that was written for a tied table.
+        Args:
+            inputs: What the base takes: `[..., in]` for an `nnx.Linear`.
+            *args: Passed to the base.
+            adapter_ids: The adapter to use: a scalar, `[B]` for each sequence or `[B, T]` for each token, with -1 for
+                none. A stack needs them, unless it is part of a view from `with_adapters`.
+            **kwargs: Passed to the base.
+
+        Raises:
+            ValueError: If a stack has no ids, their shape does not fit, or one is past the stack. Under `jit`, an id
+                past the stack gives NaN instead.
+        """
+        with jax.named_scope("LoRADense"):
+            y = bases.call(self.base, inputs, *args, **kwargs)
+            x = dropout(inputs) if (dropout := self._active_dropout()) else inputs
+            projection, precision = self._projection(inputs, *args, **kwargs), getattr(self.base, "precision", None)
+            return functional.add_to_projection(y, x, self._adapters(adapter_ids), projection, precision, self.is_head)
+
+    attend = __call__  # A model that was written for a tied table calls this.
 
     def _projection(self, inputs: Array, /, *args: Any, einsum_str: str | None = None, **_: Any) -> Projection:
-        own = bases.projection_of(self.base, inputs.ndim)
+        """An `nnx.Einsum` may be given another equation at each call, which the adapter then has to follow."""
+        own = bases.product_of(self.base, inputs.ndim)
         if not (isinstance(self.base, nnx.Einsum) and (equation := args[0] if args else einsum_str)):
             return own
         if (given := Projection.from_einsum(equation)).axes != own.axes:
@@ -212,15 +254,37 @@ class LoRADense(LoRALayer):
 
 
 class LoRAEmbed(LoRALayer, tables.TableWrapper):
-    """`base(tokens) + scale * a[tokens] @ b`, with `lora_a [V, r]` and `lora_b [r, D]`.
+    """An embedding with an adapter or a stack of them: `base(tokens) + scale * a[tokens] @ b`.
 
-    The base is an `nnx.Embed`, or an embedder with `encode` and `input_embedding`. If its own call scales the rows,
-    the update is scaled too. As in PEFT there is no dropout, whatever the rate. See `LoRALayer` for `options`.
+    It follows PEFT in three ways. If the base's own call scales its rows, the update is scaled too. There is no
+    dropout, whatever the rate. A head that is tied to the table, through `attend` or `decode`, does not get the update.
 
     Args:
-        vocab_size: The number of tokens in a padded table, or the `VocabLayout` of its rows.
-        vocab_axis: The mesh axis that splits the rows. With Explicit axes it is read from the table.
-        vocab_grad: Which gradient goes through `vocab_axis` under `pmap` or `check_vma=False`: "whole" or "jax".
+        base: An `nnx.Embed`, or an embedder like Tunix's, which has `encode` and a table `input_embedding`.
+        rank: An integer for one adapter, or one for each adapter of a stack.
+        vocab_size: The number of tokens if the table has padding rows, or the `jlogp.VocabLayout` of its rows.
+        vocab_axis: The mesh axis that splits the rows. It is needed with Auto axes and inside `shard_map`.
+        vocab_grad: `"whole"` or `"jax"`, as for `jlogp.token_logprobs`. It is needed only to differentiate through
+            `vocab_axis` under `pmap` or `check_vma=False`.
+        **options: `alpha`, `use_rslora`, `num_adapters`, `param_dtype` and `rngs`, as for `LoRADense`.
+
+    Attributes:
+        base (nnx.Module): The embedding without its adapter.
+        lora_a (nnx.LoRAParam): `[V, r]`, or `[n, V, r]` for a stack. It starts at zero.
+        lora_b (nnx.LoRAParam): `[r, D]`, or `[n, r, D]` for a stack.
+
+    Raises:
+        TypeError: If `base` is not an embedding, if its table is quantised, or if its own call does more than scale
+            each row. That call is tried once, on made-up rows.
+        ValueError: If `vocab_size` does not fit the table, or an option is out of range.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jlogp import lora
+        >>> embed = lora.LoRAEmbed(nnx.Embed(6, 4, rngs=nnx.Rngs(0)), rank=2)
+        >>> embed(jnp.array([[0, 5, 2]])).shape
+        (1, 3, 4)
     """
 
     def __init__(
@@ -240,20 +304,57 @@ class LoRAEmbed(LoRALayer, tables.TableWrapper):
             vocab_grad or inherited.grad,
         )
         tables.check_adaptable(base, self.vocabulary)
-        token_count(self.vocabulary.size, weight_of(base).shape[-2])
+        token_count(self.vocabulary.size, weight_of(base).shape[-2])  # This raises if the size does not fit the table.
         super().__init__(base, rank, **options)
 
     def __call__(self, inputs: Array, *args: Any, adapter_ids: ArrayLike | None = None, **kwargs: Any) -> Array:
-        """Other arguments, such as `out_sharding`, go to the base."""
-        y, row_scale = tables.look_up(self.base, self.vocabulary, inputs, *args, **kwargs)
-        return functional.add_to_embedding(y, inputs, self._adapters(adapter_ids), self.vocabulary, row_scale)
+        """Returns the tokens' rows with their updates, `[..., D]`.
+
+        Args:
+            inputs: Integer token ids `[...]`.
+            *args: Passed to the base.
+            adapter_ids: As for `LoRADense`.
+            **kwargs: Passed to the base, such as `out_sharding`.
+
+        Raises:
+            ValueError: If the ids are bad, or a token is outside the vocabulary. Under `jit`, that token gives NaN.
+        """
+        with jax.named_scope("LoRAEmbed"):
+            y, row_scale = tables.look_up(self.base, self.vocabulary, inputs, *args, **kwargs)
+            return functional.add_to_embedding(y, inputs, self._adapters(adapter_ids), self.vocabulary, row_scale)
 
 
 class LoRAHead(LoRALayer):
-    """The `LazyLogits` of an `nnx.Linear` or a tied `nnx.Embed`, with `lora_a [D, r]` and `lora_b [r, V]`.
+    """An output head with an adapter or a stack of them, which returns `jlogp.LazyLogits`.
 
-    `softcap` and `vocab_size` are those of `lazy_logits`; over a `LoRAEmbed`, the head takes its `vocab_size` and its
-    table, without its adapter. See `LoRALayer` for the options.
+    The update stays lazy too, so neither the logits nor `a @ b` is ever held whole. A plain base's weight is read, as
+    by `jlogp.lazy_logits(kernel=...)`. A base with a call or a `dot_general` of its own is used as a `head_fn`.
+
+    Args:
+        base: An `nnx.Linear`, or an `nnx.Embed` for a tied head. Given a `LoRAEmbed`, the head uses its table and its
+            `vocab_size`, but not its adapter.
+        rank: An integer for one adapter, or one for each adapter of a stack.
+        softcap: If given, the logits are `softcap * tanh(z / softcap)`, where `z` includes the update.
+        vocab_size: The number of tokens if the head has padding columns, or the `jlogp.VocabLayout` of its columns.
+        **options: `alpha`, `use_rslora`, `num_adapters`, `dropout`, `param_dtype` and `rngs`, as for `LoRADense`.
+
+    Attributes:
+        base (nnx.Module): The head without its adapter.
+        lora_a (nnx.LoRAParam): `[D, r]`, or `[n, D, r]` for a stack.
+        lora_b (nnx.LoRAParam): `[r, V]`, or `[n, r, V]` for a stack. It starts at zero.
+
+    Raises:
+        TypeError: If `base` is another kind of layer. Use `LoRADense` with `is_head=True` for those.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> import jax.numpy as jnp, jlogp
+        >>> from flax import nnx
+        >>> from jlogp import lora
+        >>> head = lora.LoRAHead(nnx.Linear(4, 6, rngs=nnx.Rngs(0)), rank=2)
+        >>> logits = head(jnp.ones((3, 4)))
+        >>> isinstance(logits, jlogp.LazyLogits), logits.shape
+        (True, (3, 6))
     """
 
     is_head = True
@@ -269,16 +370,26 @@ class LoRAHead(LoRALayer):
     ):
         self.vocabulary = Vocabulary(tables.vocabulary_of(base).size if vocab_size is None else vocab_size)
         base = tables.head_of(base)
-        if reason := bases.why_not_lazy(base):
-            raise TypeError(f"LoRAHead {reason}. LoRADense(base, rank, is_head=True) calls its base instead.")
+        if not isinstance(base, bases.Head):
+            raise TypeError(
+                f"LoRAHead wraps an nnx.Linear or nnx.Embed, not {type(base).__name__}. Use "
+                "LoRADense(base, rank, is_head=True), and jlogp.defer for lazy logits."
+            )
         self.softcap = base.softcap if softcap is None and isinstance(base, bases.MergedHead) else softcap
         super().__init__(base, rank, **options)
 
     def __call__(self, inputs: Array, *, adapter_ids: ArrayLike | None = None) -> LazyLogits:
-        weights, adapters = bases.head_weights(self.base), self._adapters(adapter_ids)
-        options = {"softcap": self.softcap, "vocab_size": self.vocabulary.size}
-        return functional.head_logits(inputs, weights, self.base.dtype, adapters, self.dropout, **options)
+        """Returns the lazy logits `[..., V]`.
+
+        Args:
+            inputs: The hidden states `[..., D]`.
+            adapter_ids: As for `LoRADense`.
+        """
+        with jax.named_scope("LoRAHead"):
+            weights, adapters = bases.head_weights(self.base), self._adapters(adapter_ids)
+            options = {"softcap": self.softcap, "vocab_size": self.vocabulary.size}
+            return functional.head_logits(inputs, weights, self.base.dtype, adapters, self._active_dropout(), **options)
 
     def attend(self, query: Array, *, adapter_ids: ArrayLike | None = None) -> Array:
-        """The logits as an array, for a model that was written for `nnx.Embed.attend`."""
+        """Returns the logits of `query [..., D]` as an array, for a model that was written for `nnx.Embed.attend`."""
         return self(query, adapter_ids=adapter_ids).materialize().astype(bases.result_dtype(self.base, query))

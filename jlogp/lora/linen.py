@@ -1,7 +1,7 @@
 """`LoRADense`, `LoRAEmbed` and `LoRAHead` for Flax Linen.
 
-Each holds `lora_a` and `lora_b` in the "params" collection, beside its base's. The fields are the arguments of the NNX
-layers of the same names. Dropout draws on the "dropout" stream unless a call is `deterministic`.
+They compute what the NNX layers of the same names do. Each holds `lora_a` and `lora_b` in the `"params"` collection.
+Dropout draws on the `"dropout"` stream, unless a call is given `deterministic=True`.
 """
 
 import dataclasses
@@ -17,8 +17,7 @@ from jlogp._logits.layout import VocabLayout
 from jlogp._logits.lazy import LazyLogits
 from jlogp.lora import functional
 from jlogp.lora.factors import KERNEL, TIED_TABLE, WeightAxes, check_dropout, init_factors, make_settings
-from jlogp.lora.plain import own_step
-from jlogp.lora.projection import Projection
+from jlogp.lora.projection import Projection, has_default_product, inherits
 from jlogp.lora.vocabulary import Vocabulary
 
 __all__ = ["LoRADense", "LoRAEmbed", "LoRAHead"]
@@ -34,7 +33,7 @@ class _LoRALayer(nn.Module):
     param_dtype: DTypeLike = jnp.float32
 
     def _adapters(self, base: Any, name: str, axes: WeightAxes, adapter_ids: ArrayLike | None) -> functional.Adapters:
-        """The factors for the base's parameter `name`, partitioned as it is."""
+        """Declares the factors for the base's parameter `name`, and partitions them like that parameter."""
         settings = make_settings(self.rank, self.alpha, self.use_rslora, self.num_adapters)
         weight = base.get_variable("params", name)
         boxed = isinstance(weight, nn.Partitioned)
@@ -55,17 +54,39 @@ class _LoRALayer(nn.Module):
     def _dropout(self, deterministic: bool) -> nn.Dropout | None:
         return nn.Dropout(self.dropout, deterministic=deterministic) if check_dropout(self.dropout) else None
 
-    def _check_base(self, base: Any, method: str, *kinds: type) -> None:
+    def _check_base(self, base: Any, *kinds: type) -> None:
         if not isinstance(base, kinds):
             wanted = " or ".join(f"nn.{kind.__name__}" for kind in kinds)
             raise TypeError(f"{type(self).__name__} wraps an {wanted}, not {type(base).__name__}.")
-        if own := own_step(base, method, kinds):
-            user = type(self).__name__
-            raise TypeError(f"{user} reads its base's weight, and would skip {type(base).__name__}'s own {own}.")
 
 
 class LoRADense(_LoRALayer):
-    """An adapter or a stack over an `nn.Dense`, `nn.DenseGeneral` or `nn.Einsum`."""
+    """A Linen dense layer with an adapter or a stack of them: `base(x) + scale * dropout(x) @ a @ b`.
+
+    A call takes the base's arguments, and the keywords `adapter_ids` and `deterministic`. Its result has the shape and
+    dtype of the base's. The parameters are `lora_a [*in, r]` and `lora_b [r, *out]`, after a stack's axis.
+
+    Attributes:
+        base (nn.Module): An `nn.Dense`, an `nn.Einsum`, or an `nn.DenseGeneral` without `batch_dims`.
+        rank (int | Sequence[int]): An integer for one adapter, or one for each adapter of a stack.
+        alpha (float | Sequence[float]): The update is scaled by `alpha / rank`. It defaults to the rank.
+        use_rslora (bool | Sequence[bool]): Whether to scale by `alpha / sqrt(rank)` instead.
+        num_adapters (int): Makes a stack of this many adapters.
+        dropout (float): The dropout rate on the adapter's input.
+        param_dtype (DTypeLike): The dtype of the factors.
+
+    Raises:
+        TypeError: At a call, if `base` is another kind of layer.
+        ValueError: At a call, if a field is out of range, or `adapter_ids` does not fit the stack or the input.
+
+    Examples:
+        >>> import flax.linen as nn, jax, jax.numpy as jnp
+        >>> from jlogp.lora import linen
+        >>> layer = linen.LoRADense(nn.Dense(6), rank=2)
+        >>> params = layer.init(jax.random.key(0), jnp.ones((3, 4)))["params"]
+        >>> params["lora_a"].shape, params["lora_b"].shape
+        ((4, 2), (2, 6))
+    """
 
     @nn.compact
     def __call__(
@@ -84,7 +105,29 @@ class LoRADense(_LoRALayer):
 
 
 class LoRAEmbed(_LoRALayer):
-    """An adapter or a stack over an `nn.Embed`. As in PEFT, it has no dropout, whatever the rate."""
+    """A Linen embedding with an adapter or a stack of them: `base(tokens) + scale * a[tokens] @ b`.
+
+    A call takes token ids `[...]` and `adapter_ids`, and returns `[..., D]`. The parameters are `lora_a [V, r]` and
+    `lora_b [r, D]`. It also has the fields of `LoRADense`. As in PEFT there is no dropout, whatever the rate.
+
+    Attributes:
+        base (nn.Embed): The embedding without its adapter.
+        vocab_size: The number of tokens if the table has padding rows, or the `jlogp.VocabLayout` of its rows.
+        vocab_axis: The mesh axis that splits the rows. It is needed with Auto axes and inside `shard_map`.
+        vocab_grad: `"whole"` or `"jax"`, as for `jlogp.token_logprobs`.
+
+    Raises:
+        TypeError: At a call, if `base` is not an `nn.Embed`, or has a `__call__` of its own.
+        ValueError: At a call, if a field, a token or an adapter id is out of range.
+
+    Examples:
+        >>> import flax.linen as nn, jax, jax.numpy as jnp
+        >>> from jlogp.lora import linen
+        >>> embed = linen.LoRAEmbed(nn.Embed(6, 4), rank=2)
+        >>> rows, variables = embed.init_with_output(jax.random.key(0), jnp.array([[0, 5, 2]]))
+        >>> rows.shape
+        (1, 3, 4)
+    """
 
     vocab_size: int | VocabLayout | None = None
     vocab_axis: str | tuple[str, ...] | None = None
@@ -92,7 +135,9 @@ class LoRAEmbed(_LoRALayer):
 
     @nn.compact
     def __call__(self, inputs: Array, *, adapter_ids: ArrayLike | None = None, deterministic: bool = False) -> Array:
-        self._check_base(self.base, "__call__", nn.Embed)
+        self._check_base(self.base, nn.Embed)
+        if not inherits(self.base, "__call__", [nn.Embed]):
+            raise TypeError(f"LoRAEmbed reads the table, and would skip {type(self.base).__name__}'s own __call__.")
         vocabulary = Vocabulary(self.vocab_size, self.vocab_axis, self.vocab_grad)
         rows = vocabulary.lookup(self.base.embedding, inputs)
         (y,) = self.base.promote_dtype(rows, dtype=self.base.dtype, inexact=False)
@@ -100,12 +145,33 @@ class LoRAEmbed(_LoRALayer):
         return functional.add_to_embedding(y, inputs, adapters, vocabulary)
 
     def attend(self, query: Array) -> Array:
-        """The base's: an embedding's adapter leaves a tied head alone."""
+        """Returns the logits of the tied head. As in PEFT, they do not include the embedding's adapter."""
         return self.base.attend(query)
 
 
 class LoRAHead(_LoRALayer):
-    """The `LazyLogits` of an `nn.Dense` or a tied `nn.Embed` or `LoRAEmbed`, with an adapter or a stack."""
+    """A Linen output head with an adapter or a stack of them, which returns `jlogp.LazyLogits`.
+
+    A call takes hidden states `[..., D]`, `adapter_ids` and `deterministic`, and returns lazy logits `[..., V]`. The
+    parameters are `lora_a [D, r]` and `lora_b [r, V]`. It also has the fields of `LoRADense`.
+
+    Attributes:
+        base (nn.Module): An `nn.Dense`, or for a tied head an `nn.Embed` or a `LoRAEmbed`, whose adapter is not used.
+        softcap: If given, the logits are `softcap * tanh(z / softcap)`, where `z` includes the update.
+        vocab_size: The number of tokens if the head has padding columns, or the `jlogp.VocabLayout` of its columns.
+
+    Raises:
+        TypeError: At a call, if `base` is another kind of layer.
+        ValueError: At a call, if a field is out of range, or `adapter_ids` does not fit the stack or the input.
+
+    Examples:
+        >>> import flax.linen as nn, jax, jax.numpy as jnp
+        >>> from jlogp.lora import linen
+        >>> head = linen.LoRAHead(nn.Dense(6), rank=2)
+        >>> logits, variables = head.init_with_output(jax.random.key(0), jnp.ones((3, 4)))
+        >>> logits.shape
+        (3, 6)
+    """
 
     softcap: float | None = None
     vocab_size: int | VocabLayout | None = None
@@ -117,13 +183,15 @@ class LoRAHead(_LoRALayer):
         base, vocab_size = self.base, self.vocab_size
         if isinstance(base, LoRAEmbed):
             base, vocab_size = base.base, base.vocab_size if vocab_size is None else vocab_size
-        self._check_base(base, "attend" if isinstance(base, nn.Embed) else "__call__", nn.Dense, nn.Embed)
+        self._check_base(base, nn.Dense, nn.Embed)
         if isinstance(base, nn.Embed):
-            weights, name, axes = {"embedding": base.embedding}, "embedding", TIED_TABLE
+            weights, name, axes, method = {"embedding": base.embedding}, "embedding", TIED_TABLE, "attend"
         else:
             if self.is_initializing():
-                base(jnp.zeros((0, inputs.shape[-1]), inputs.dtype))  # a Dense makes its parameters when called
-            weights, name, axes = dict(nn.unbox(base.variables["params"])), "kernel", KERNEL
+                base(jnp.zeros((0, inputs.shape[-1]), inputs.dtype))  # A Dense makes its parameters when it is called.
+            weights, name, axes, method = dict(nn.unbox(base.variables["params"])), "kernel", KERNEL, "__call__"
+        if not (inherits(base, method, [nn.Dense, nn.Embed]) and has_default_product(base)):
+            weights = {"head_fn": getattr(base, method)}
         adapters, dropout = self._adapters(base, name, axes, adapter_ids), self._dropout(deterministic)
         options = {"softcap": self.softcap, "vocab_size": vocab_size}
         return functional.head_logits(inputs, weights, base.dtype, adapters, dropout, **options)

@@ -8,21 +8,37 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jlogp.lora import bases, tables
+from jlogp.lora import bases, probe, tables
 from jlogp.lora.factors import WeightAxes, scale_of
 from jlogp.lora.layers import LoRAEmbed, LoRAHead, LoRALayer
 from jlogp.lora.paths import adapted, has_head, replace, sites_of
-from jlogp.lora.plain import inherits, only_multiplies
-from jlogp.lora.projection import TIED_HEAD
 from jlogp.lora.sharding import parameter_like, sharded_like
 from jlogp.lora.weights import is_quantised, weight_of, with_weight
 
 
 def merge_lora(model: nnx.Module, *, slot: int | None = None) -> None:
-    """Replaces each LoRA layer, in place, by a plain one that computes the same. A stack needs the `slot` to merge.
+    """Folds the adapters into new weights, in place, so that the model computes the same with no LoRA layers.
 
-    Merged weights are new variables, so whatever was tied to the old ones is unchanged. Every layer is checked before
-    the first is replaced.
+    Each sum is made in float32 and rounded once to the weight's dtype. A merged weight is a new variable, so whatever
+    was tied to the old one is unchanged. Layers are replaced one at a time, so there is never a second copy of the
+    model.
+
+    Args:
+        model: A model with LoRA layers. If this function raises, it is unchanged.
+        slot: The adapter to merge, if the layers hold stacks. The others are dropped.
+
+    Raises:
+        TypeError: If a base is quantised, or does more than multiply by its weight and add a bias.
+        ValueError: If the model has no adapters, or `slot` is missing or out of range.
+
+    Examples:
+        >>> from flax import nnx
+        >>> from jlogp import lora
+        >>> model = nnx.Sequential(nnx.Linear(4, 6, rngs=nnx.Rngs(0)))
+        >>> lora.apply_lora(model, rank=2)
+        >>> lora.merge_lora(model)
+        >>> type(model.layers[0]).__name__
+        'Linear'
     """
     sites = sites_of(model)
     if not (layers := adapted(sites)):
@@ -31,7 +47,7 @@ def merge_lora(model: nnx.Module, *, slot: int | None = None) -> None:
         _check_mergeable(path, layer)
     adapters = {path: layer.adapter(slot, path) for path, layer in layers.items()}
     with_head = {path for path, layer in layers.items() if isinstance(layer, LoRAEmbed) and has_head(sites, layer.base)}
-    while layers:  # Each layer is let go before the next, so that the weights are never all held twice.
+    while layers:  # Each layer is released before the next is merged, so only one weight is ever held twice.
         path, layer = next(iter(layers.items()))
         paths = [other for other in layers if layers[other] is layer]
         replace(dict.fromkeys(paths, _merged(layer, adapters[path], path in with_head)), sites)
@@ -41,7 +57,8 @@ def merge_lora(model: nnx.Module, *, slot: int | None = None) -> None:
 
 def _merged(layer: LoRALayer, adapter: tuple[Array, Array, Array], with_head: bool) -> nnx.Module:
     base, old = layer.base, weight_of(layer.base)
-    weight = parameter_like(old, _add_update(old[...], *adapter, layer.axes))
+    with jax.named_scope("merge_lora"):
+        weight = parameter_like(old, _add_update(old[...], *adapter, layer.axes))
     if isinstance(layer, LoRAEmbed):
         return tables.with_table(base, weight, layer.vocabulary, with_head)
     if not isinstance(layer, LoRAHead):
@@ -56,26 +73,19 @@ def _check_mergeable(path: str, layer: LoRALayer) -> None:
     if is_quantised(base):
         dtype = weight_of(base).dtype
         raise TypeError(f"{path} cannot be merged: its weight is quantised to {dtype}, which would lose the update.")
-    if isinstance(layer, LoRAEmbed | LoRAHead):  # These were checked when they were made.
+    if isinstance(layer, LoRAEmbed) or bases.is_plain(base):  # An embedding was checked when it was adapted.
         return
-    is_known = isinstance(base, bases.KNOWN) and not tables.is_table(base)
-    if not (inherits(base, "__call__", bases.KNOWN) if is_known else _is_plain(layer)):
-        raise TypeError(f"{path} cannot be merged: {type(base).__name__}'s own __call__ would act on the update too.")
-
-
-def _is_plain(layer: LoRALayer) -> bool:
-    """Traces an einsum or a tied head on one token. Of scanned modules, it traces one."""
-    weight, scanned, is_tied = weight_of(layer.base), layer.axes.scanned, tables.is_table(layer.base)
-    projection = TIED_HEAD if is_tied else bases.projection_of(layer.base)
-    sizes = dict(zip(projection.kernel, weight.shape[scanned:], strict=True))
-    x = jax.ShapeDtypeStruct([sizes.get(axis, 1) for axis in projection.input.replace("...", "")], weight.dtype)
-    module = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[scanned:], array.dtype), layer.base)
-    return only_multiplies(tables.attend if is_tied else lambda module, x: module(x), module, x)
+    # A subclass of a Flax layer is not tried, because its call may take arguments that change what it does.
+    is_subclass = isinstance(base, bases.KNOWN) and not bases.has_known_call(base) and not tables.is_table(base)
+    if is_subclass or not probe.only_multiplies(base, bases.call, bases.product_of(base)):
+        raise TypeError(
+            f"{path} cannot be merged: {type(base).__name__}'s own __call__ or product would act on the update too."
+        )
 
 
 @functools.partial(jax.jit, static_argnames="axes")
 def _add_update(weight: Array, a: Array, b: Array, settings: Array, axes: WeightAxes) -> Array:
-    """Summed in f32 or wider, and rounded once."""
+    """Adds the update to the weight in float32 or wider, and rounds the sum once."""
     wide = jnp.result_type(weight, a, jnp.float32)
 
     def add(weight: Array, a: Array, b: Array, settings: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The modules of an NNX model by dotted path, which of them are heads, and their replacement in place."""
+"""Find the modules of an NNX model by dotted path, tell which of them are heads, and replace them in place."""
 
 import dataclasses
 import difflib
@@ -18,13 +18,13 @@ HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|logits_dense|output_head|to_logits
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """A module, and the attribute that holds it: directly, or as a `leaf` of a list, tuple or dict."""
+    """A module and its place: an attribute of `owner`, and its position there if that is a list, tuple or dict."""
 
     module: Any
     owner: nnx.Pytree
     attribute: str
     leaf: int
-    is_decoder: bool = False  # The attribute holds an embedder, and the module is what gives that embedder's logits.
+    is_decoder: bool = False  # If True, the attribute holds an embedder, and `module` gives that embedder's logits.
 
     @property
     def base(self) -> Any:
@@ -32,7 +32,7 @@ class Site:
 
 
 def sites_of(model: nnx.Module) -> dict[str, Site]:
-    """Every submodule, under each path that reaches it. A LoRA layer stands for its base.
+    """Every submodule, under each path that reaches it. A LoRA layer takes its base's path.
 
     A model that gets its logits from an embedder's `decode` has an `lm_head` beside that embedder, as it has in PEFT.
     """
@@ -58,7 +58,7 @@ def adaptable(sites: Mapping[str, Site]) -> dict[str, Any]:
 
 
 def find_heads(sites: Mapping[str, Site]) -> set[str]:
-    """The layers that give logits: known by name, or else as a late layer that is the transpose of an embedding."""
+    """The layers that give logits. If none has a head's name, it is the last whose shape transposes the embedding."""
     layers = adaptable(sites)
     marked = {path for path, layer in adapted(sites).items() if layer.is_head}
     named = marked | {path for path, x in layers.items() if HEAD.fullmatch(path) or isinstance(x, bases.MergedHead)}
@@ -71,7 +71,7 @@ def find_heads(sites: Mapping[str, Site]) -> set[str]:
         for path, layer in layers.items()
         if isinstance(layer, nnx.Linear)
         and weight_of(layer).shape == shapes[table][::-1]
-        and table.startswith(path[: path.rfind(".") + 1])  # beside the embedding or above it, not inside a block
+        and table.startswith(path[: path.rfind(".") + 1])  # A head is never inside a block.
     ]
     return set(shaped[-1:])
 

@@ -1,8 +1,12 @@
-"""Any dense layer as an einsum, so that one adapter serves `Linear`, `LinearGeneral` and `Einsum` alike."""
+"""The product that a dense layer of NNX or Linen computes, as an einsum, so that one adapter serves every kind."""
 
 import dataclasses
 import string
 from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
 
 from jlogp.lora.factors import WeightAxes
 
@@ -40,11 +44,26 @@ class Projection:
         return WeightAxes(inputs, tuple(i for i in range(len(self.kernel)) if i not in inputs))
 
     @property
-    def equations(self) -> tuple[str, str]:
-        """The transpositions from the input to `[*tokens, *in]`, and from `[*tokens, *out]` to the output."""
+    def equation(self) -> str:
+        return f"{self.input},{self.kernel}->{self.output}"
+
+    @property
+    def transpositions(self) -> tuple[str, str]:
+        """The einsums that transpose from the input to `[*tokens, *in]`, and from `[*tokens, *out]` to the output."""
         _, inputs, outputs = ("".join(part) for part in self.axes.split(self.kernel))
         tokens = "".join(axis for axis in self.input if axis not in inputs)
         return f"{self.input}->{tokens}{inputs}", f"{tokens}{outputs}->{self.output}"
 
 
 TIED_HEAD = Projection("...a", "ba", "...b")
+
+
+def inherits(layer: Any, method: str, kinds: Sequence[type]) -> bool:
+    """Whether the layer's `method` is that of one of these classes."""
+    return any(getattr(type(layer), method) is getattr(kind, method, None) for kind in kinds)
+
+
+def has_default_product(layer: Any) -> bool:
+    """Flax's layers can be given a function to multiply with, which may also quantise."""
+    defaults = {"dot_general": lax.dot_general, "dot_general_cls": None, "einsum_op": jnp.einsum}
+    return all(getattr(layer, name, None) in (None, default) for name, default in defaults.items())

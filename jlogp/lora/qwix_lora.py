@@ -25,7 +25,7 @@ def factors_of(layer: nnx.Module) -> tuple[nnx.Variable, nnx.Variable]:
 
 
 def adapter_of(path: str, layer: Any, parents: Iterable[nnx.Module]) -> tuple[Adapter, float]:
-    """The adapter, in the shapes of jlogp's layers, and its dropout rate. `parents` go outwards."""
+    """Returns the adapter, in the shapes that jlogp uses, and its dropout rate. `parents` start with the nearest."""
     a, b = (np.asarray(factor[...]) for factor in factors_of(layer))
     operation = "einsum" if f"{weight_name(layer)}_lora_einsum_str" in vars(layer) else "dot_general"
     providers = (getattr(type(parent), "_qwix_provider", None) for parent in parents)

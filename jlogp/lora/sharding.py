@@ -23,7 +23,7 @@ def sharded_like(y: Array, fn: Callable[..., Array]) -> Callable[..., Array]:
 def parameter_like(
     weight: nnx.Variable, value: ArrayLike, respec: Respec = tuple, kind: type[nnx.Variable] | None = None
 ) -> nnx.Variable:
-    """A variable for `value`, with the placement and the annotations of `weight`, its spec passed through `respec`."""
+    """Makes a variable that is placed and annotated like `weight`. `respec` turns the weight's spec into its spec."""
     metadata = weight.get_metadata(exclude_required=True)
     if metadata.get("out_sharding"):
         metadata["out_sharding"] = _converted(metadata["out_sharding"], weight.ndim, respec)

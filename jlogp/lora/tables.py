@@ -3,22 +3,21 @@
 A table has two uses. It looks rows up, and as a tied head it gives logits. Each use has its own adapter, as in PEFT.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 
 from jlogp._logits.layout import VocabLayout
+from jlogp.lora import probe
 from jlogp.lora.vocabulary import Vocabulary
 from jlogp.lora.weights import Wrapper, is_quantised, unwrapped, weight_name, weight_of, with_weight
 
 
 class TableWrapper(Wrapper):
-    """A wrapper that is called for rows, and attends for logits. Over an embedder these are `encode` and `decode`."""
+    """A wrapper with both uses of a table: `__call__` and `attend`, which an embedder names `encode` and `decode`."""
 
     def __getattr__(self, name: str) -> Any:
         if name in ("encode", "decode") and "base" in vars(self) and is_embedder(self):
@@ -26,14 +25,14 @@ class TableWrapper(Wrapper):
         return super().__getattr__(name)
 
     def attend(self, *args: Any, **kwargs: Any) -> Array:
-        """The logits of the tied head. As in PEFT, an embedding's adapter leaves them alone."""
+        """Returns the logits of the tied head. As in PEFT, they do not include the embedding's adapter."""
         return attend(head_of(self), *args, **kwargs)
 
 
 class SplitTable(TableWrapper):
-    """A table that needs more than its own class can hold: a `vocabulary`, or a tied `head` that has parted from it.
+    """A table together with what its own class cannot hold: a `vocabulary`, or a separate `head` for its logits.
 
-    The head is a table too, which has an adapter or has kept the weight from before a merge.
+    The head is a table too. It is separate because it has an adapter, or has kept its weight from before a merge.
     """
 
     _hidden = ("input_embedding",)  # Trainers read an embedder's weight for the logits, and would miss the head.
@@ -43,7 +42,7 @@ class SplitTable(TableWrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
         if _has_own_call(self.base):
-            return _own_method(self.base)(*args, **kwargs)
+            return _own_call(self.base, *args, **kwargs)
         return look_up(self.base, self.vocabulary, *args, **kwargs)[0]
 
 
@@ -73,7 +72,7 @@ def attend(table: Any, *args: Any, **kwargs: Any) -> Array:
 
 
 def with_table(layer: nnx.Module, weight: nnx.Variable, vocabulary: Vocabulary, has_head: bool) -> nnx.Module:
-    """The table `layer` with a new weight to look rows up in. Unless the model has a head, logits use the old one."""
+    """Returns the table with a new weight for its look-ups. If the model has no other head, logits use the old one."""
     table, head = unwrapped(layer), head_of(layer)
     if has_head and head is table:
         head = None
@@ -83,7 +82,7 @@ def with_table(layer: nnx.Module, weight: nnx.Variable, vocabulary: Vocabulary, 
 
 
 def with_head(layer: nnx.Module, head: nnx.Module) -> nnx.Module:
-    """The table `layer`, which may have an adapter, with `head` for its logits. A wrapper is changed in place."""
+    """Returns the table, adapted or not, with `head` for its logits. If it is a wrapper, it is changed in place."""
     if isinstance(layer, SplitTable):
         layer.head = head
     elif isinstance(layer, TableWrapper):
@@ -99,8 +98,12 @@ def look_up(layer: Any, vocabulary: Vocabulary, inputs: Array, *args: Any, **kwa
     if not _has_own_call(table):
         rows = vocabulary.lookup(table.embedding[...], inputs, None, *args, **kwargs)
         return table.promote_dtype((rows,), dtype=table.dtype, inexact=False)[0], None
+
+    def rows_in(weight: Array) -> Array:
+        return _own_call(with_weight(table, nnx.Param(weight)), inputs, *args, **kwargs)
+
     weight = weight_of(table)[...]
-    return jax.jvp(_own_call(table, inputs, *args, **kwargs), (weight,), (jnp.ones_like(weight),))
+    return jax.jvp(rows_in, (weight,), (jnp.ones_like(weight),))  # The derivative in the weight is that factor.
 
 
 def check_adaptable(layer: Any, vocabulary: Vocabulary) -> None:
@@ -114,7 +117,7 @@ def check_adaptable(layer: Any, vocabulary: Vocabulary) -> None:
         return
     if isinstance(vocabulary.size, VocabLayout):
         raise TypeError(f"{name} looks its rows up itself, so it cannot follow a VocabLayout.")
-    if is_quantised(table) or not _only_scales(table):
+    if is_quantised(table) or not probe.only_scales(table, _own_call):
         method = "encode" if is_embedder(table) else "__call__"
         raise TypeError(f"LoRAEmbed cannot follow {name}'s own {method}, which does more than scale each token's row.")
 
@@ -123,33 +126,5 @@ def _has_own_call(table: Any) -> bool:
     return is_embedder(table) or type(table).__call__ is not nnx.Embed.__call__
 
 
-def _own_method(table: Any) -> Callable[..., Array]:
-    return table.encode if is_embedder(table) else table
-
-
-def _own_call(table: Any, *args: Any, **kwargs: Any) -> Callable[[Array], Array]:
-    """The table's own look-up, as a function of its weight."""
-    return lambda weight: _own_method(with_weight(table, nnx.Param(weight)))(*args, **kwargs)
-
-
-def _only_scales(table: Any) -> bool:
-    """Tries the call on made-up rows, whose entries are powers of two from tiny to huge, so that nothing rounds.
-
-    The table's other weights are made up too, because they may be traced, or not yet loaded.
-    """
-    *scanned, rows, width = weight_of(table).shape
-    rng = np.random.default_rng(0)
-    pattern = np.ldexp(rng.choice([-1, 1], (11, width)), rng.integers(-9, 10, (11, width))).astype(np.float32)
-    some = np.concatenate([np.arange(4) % rows, rng.integers(rows, size=11), [rows - 1]]).astype(np.int32)
-    tokens = np.tile(some[::-1], (jax.device_count(), 1))  # Any mesh divides this batch.
-
-    def made_up(x: Array) -> Array:
-        return jnp.full(x.shape[len(scanned) :], 3, x.dtype) if jnp.issubdtype(x.dtype, jnp.number) else x
-
-    def compare(pattern: Array, tokens: Array) -> Array:
-        call, weight = _own_call(jax.tree.map(made_up, table), tokens), pattern[np.arange(rows) % len(pattern)]
-        actual, scale = call(weight), call(jnp.ones_like(weight))
-        return jnp.array(actual.shape == (*tokens.shape, width) and jnp.all(actual == scale * weight[tokens]))
-
-    # A compiled function runs at once, even while the model is being built under `jit`.
-    return bool(jax.jit(compare).lower(pattern, tokens).compile()(pattern, tokens))
+def _own_call(table: Any, *args: Any, **kwargs: Any) -> Array:
+    return (table.encode if is_embedder(table) else table)(*args, **kwargs)

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jlogp.lora import bases, qwix_lora, tables
-from jlogp.lora.layers import LoRADense, LoRAEmbed, LoRAHead, LoRALayer, Options
+from jlogp.lora.layers import LoRADense, LoRAEmbed, LoRAHead, LoRALayer, Options, rngs_or_default
 from jlogp.lora.paths import Site, adaptable, find_heads, near_names, replace, sites_of
 from jlogp.lora.weights import variables_in
 
@@ -25,10 +25,30 @@ VISION = re.compile(r"(.*\.)?(vision\w*|visual|vit|siglip\w*|image_(encoder|towe
 
 
 def find_lora_targets(model: nnx.Module, *, include_vision: bool = True) -> list[str]:
-    """The dotted paths of the dense layers that can take an adapter and have none.
+    """Lists the dense layers that can take an adapter and have none. They are the default targets of `apply_lora`.
 
-    Embeddings, output heads and multimodal projectors are left out, and the vision tower if `include_vision` is False.
-    A warning names any other weight matrices that cannot take an adapter, such as those of experts.
+    Embeddings, output heads, classifiers and multimodal projectors are left out. They are recognised by their usual
+    names, and a head also by having the transposed shape of the embedding.
+
+    Args:
+        model: Any NNX module.
+        include_vision: Whether to include the layers of a vision tower, which is also recognised by name.
+
+    Returns:
+        Dotted paths, such as `"layers.0.attn.q_proj"`.
+
+    Raises:
+        TypeError: If `model` is not an `nnx.Module`, or is itself a LoRA layer.
+
+    Warns:
+        UserWarning: If the model has other weight matrices that cannot take an adapter, such as those of experts.
+
+    Examples:
+        >>> from flax import nnx
+        >>> from jlogp import lora
+        >>> rngs = nnx.Rngs(0)
+        >>> lora.find_lora_targets(nnx.Dict(up_proj=nnx.Linear(4, 6, rngs=rngs), lm_head=nnx.Linear(4, 6, rngs=rngs)))
+        ['up_proj']
     """
     sites = sites_of(model)
     heads, skipped = find_heads(sites), [CLASSIFIER, PROJECTOR] + [VISION] * (not include_vision)
@@ -53,36 +73,75 @@ def apply_lora(
     lazy_head: bool = True,
     **options: Unpack[Options],
 ) -> None:
-    """Wraps layers of `model` in place. If it raises, nothing has changed.
+    """Adds adapters to a model, in place, by wrapping layers in `LoRADense`, `LoRAEmbed` or `LoRAHead`.
+
+    The model computes what it did before until the adapters are trained. Their factors are `nnx.LoRAParam`s.
 
     Args:
-        targets: Full paths, or ends of paths such as `"q_proj"`, with `*` as a wildcard. None takes those of
-            `find_lora_targets`.
-        lazy_head: A targeted head that is a plain `nnx.Linear` or `nnx.Embed` becomes a `LoRAHead`, which returns
-            `LazyLogits`. If False, such a `Linear` still returns an array, as any other head always does.
-        options: `alpha`, `use_rslora`, `num_adapters`, `dropout`, `param_dtype` and `rngs`, as for the layers.
+        model: Any NNX module. If this function raises, it is unchanged.
+        targets: Dotted paths, or ends of paths such as `"q_proj"`, with `*` as a wildcard. The default is
+            `find_lora_targets(model)`. In a model that gets its logits from an embedder's `decode`, `"lm_head"` names
+            that tied head.
+        rank: An integer for one adapter, or one for each adapter of a stack.
+        lazy_head: Whether a targeted head that is a plain `nnx.Linear` returns `jlogp.LazyLogits` from now on. Pass
+            False if other code, such as a trainer's sampler, needs an array. `jlogp.defer` fuses the head either way.
+        **options: `alpha`, `use_rslora`, `num_adapters`, `dropout`, `param_dtype` and `rngs`, as for `LoRADense`.
+
+    Raises:
+        ValueError: If a target matches no layer, a matched layer has an adapter already, or an option is out of range.
+        TypeError: If a matched layer cannot take an adapter.
+
+    Examples:
+        >>> from flax import nnx
+        >>> from jlogp import lora
+        >>> rngs = nnx.Rngs(0)
+        >>> model = nnx.Dict(up_proj=nnx.Linear(4, 6, rngs=rngs), gate=nnx.Linear(4, 6, rngs=rngs))
+        >>> lora.apply_lora(model, "*_proj", rank=2, alpha=4)
+        >>> type(model.up_proj).__name__, type(model.gate).__name__
+        ('LoRADense', 'Linear')
     """
     sites = sites_of(model)
     targets = find_lora_targets(model) if targets is None else [targets] if isinstance(targets, str) else list(targets)
     if not targets:
         raise ValueError("There are no layers to adapt: targets is empty, or every dense layer has an adapter.")
     matched = {path for target in targets for path in _match(target, sites)}
-    if options.get("rngs") is None:
-        options["rngs"] = nnx.Rngs(0)
+    options["rngs"] = rngs_or_default(options.get("rngs"))  # The layers share it, so their first values differ.
     heads, layers, changes = find_heads(sites), {}, {}
-    for path in sorted(matched):  # sorted, so that the first values do not depend on the order of the targets
+    for path in sorted(matched):  # Sorting makes the first values independent of the order of the targets.
         key = id(sites[path].module), path in heads
-        if key not in layers:  # a layer that two paths share has one adapter
+        if key not in layers:  # A layer that two paths share gets one adapter.
             layers[key] = wrap(path, sites[path].module, path in heads, lazy_head, rank, **options)
         changes[path] = layers[key]
     replace(changes, sites)
 
 
 def with_adapters(model: Model, adapter_ids: ArrayLike) -> Model:
-    """A view of `model` whose layers use these adapters. It shares the model's variables, and works under `jit`.
+    """Returns a view of the model that uses these adapters, so that the model's own code needs no extra argument.
 
-    `adapter_ids` is one id, one for each sequence or one for each token; -1 is the base model. They are run-time
-    values: new ids of the same shape recompile nothing.
+    The view shares the model's variables, so gradients and updates reach them. It can be made under `jit`. The ids are
+    run-time values: new ones of the same shape recompile nothing. `nnx.view(model, adapter_ids=ids)` does the same.
+
+    Args:
+        model: A model with LoRA layers, or one such layer.
+        adapter_ids: Integers: a scalar, `[B]` for each sequence or `[B, T]` for each token. They are matched with the
+            leading axes of each layer's input. -1 is the base model, and a model's only adapter is 0.
+
+    Returns:
+        A module of the same class. The model itself is unchanged.
+
+    Raises:
+        ValueError: If the model has no adapters, if an id is past the stack, or if it is -1 after `load_peft` has
+            replaced base weights. A traced id gives NaN instead.
+        TypeError: If the ids are not integers.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jlogp import lora
+        >>> model = nnx.Sequential(nnx.Linear(4, 6, rngs=nnx.Rngs(0)))
+        >>> lora.apply_lora(model, rank=2, num_adapters=2)
+        >>> lora.with_adapters(model, [1, 0, -1])(jnp.ones((3, 4))).shape
+        (3, 6)
     """
     if adapter_ids is None:
         raise TypeError("adapter_ids must be integers, with -1 for no adapter, but is None.")
@@ -96,12 +155,13 @@ def with_adapters(model: Model, adapter_ids: ArrayLike) -> Model:
 
 
 def wrap(path: str, base: Any, is_head: bool, lazy_head: bool, rank: int | Sequence[int], **options: Any) -> LoRALayer:
-    """The kind of adapter that suits `base`. `path` names it in errors."""
+    """Wraps `base` in the kind of LoRA layer that suits it. `path` names it in errors."""
     try:
         if not is_head:
             return (LoRAEmbed if tables.is_table(base) else LoRADense)(base, rank, **options)
         head = tables.head_of(base)
-        if (lazy_head or isinstance(head, nnx.Embed | bases.MergedHead)) and not bases.why_not_lazy(head):
+        is_lazy = isinstance(head, nnx.Embed | bases.MergedHead) or (lazy_head and isinstance(head, nnx.Linear))
+        if is_lazy and bases.has_known_call(head) and not bases.is_under_qwix(head):
             return LoRAHead(base, rank, **options)
         return LoRADense(base, rank, is_head=True, **options)
     except (TypeError, ValueError) as error:
@@ -114,7 +174,7 @@ def _has_adapter(site: Site) -> bool:
 
 
 def _matrices(module: nnx.Module) -> list[str]:
-    """The module's own weights of two or more axes. Those of a norm, and biases, have that many only if scanned."""
+    """The names of the module's own matrices. A bias or a norm's scale is not one, even if scanning adds an axis."""
     if "Norm" in type(module).__name__:
         return []
     own = {name: x for name, x in vars(module).items() if name != "bias" and not isinstance(x, nnx.LoRAParam)}

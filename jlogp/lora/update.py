@@ -12,32 +12,24 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jlogp._base.axes import mesh_of
-from jlogp._base.shapes import check_per_token, first_offender, integers, per_token, to_int32
+from jlogp._base.shapes import check_per_token, per_token
+from jlogp._logits.adapters import LoRAWeights, checked_lora
 
 T = TypeVar("T")
 
-FEWEST_SEATS = 8  # thinner products are no faster: reading the weights is their whole cost
+FEWEST_ROWS = 8  # A smaller block would be no faster, because reading the weights is then the whole cost.
 
 
 class Stack(NamedTuple):
-    a: Array | None  # [n, D, r]; None if the input is already past `a`, as an embedding's rows are
+    a: Array | None  # [n, D, r]. It is None for an embedding, whose input is already a row of `a`.
     b: Array  # [n, r, F]
     scale: Array  # [n]
 
 
-def check_adapter_ids(adapter_ids: ArrayLike, count: int) -> Array:
-    """The ids as an array. A concrete id past the stack raises; a traced one gives NaN where it is used."""
-    ids = integers("adapter_ids", adapter_ids)
-    if (bad := first_offender(lambda x: x >= count, ids)) is not None:
-        raise ValueError(f"adapter_ids holds {bad}, but the layer's adapters are numbered 0 to {count - 1}.")
-    return ids if ids.dtype == jnp.int32 else to_int32(ids)
-
-
 def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike = None) -> Array:
-    """`[..., F]` in the dtype of `x [..., D]`. Zero where the id is negative, and NaN where it is past the stack."""
+    """The update `[..., F]` for `x [..., D]`. It is zero where the id is negative, and NaN where it is too high."""
     count, rank, features = stack.b.shape
     check_per_token("adapter_ids", ids, x.shape[:-1])
     while ids.shape[-1:] == (1,):
@@ -46,10 +38,10 @@ def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.Precision
     if x.size == 0:
         return jnp.zeros(shape, x.dtype)
     tokens_per_id = math.prod(x.shape[ids.ndim : -1])
-    # For the gradient's sake the common cases mask the weights: masking the result would copy its cotangent.
+    # The common cases zero the weights of a negative id. Zeroing the result would copy its cotangent.
     if ids.ndim == 0:
         return product(x, _choose(stack, ids), precision)
-    if count > 1 and (tokens_per_id >= rank or 4 * ids.size <= count):  # a copy of the weights for each id is cheap
+    if count > 1 and (tokens_per_id >= rank or 4 * ids.size <= count):  # Copying the weights for each id is cheap.
         blocks = x.reshape(ids.size, tokens_per_id, -1)
         return _products(blocks, _choose(stack, ids.ravel()), precision).reshape(shape)
     x, ids = x.reshape(-1, x.shape[-1]), jnp.repeat(ids.ravel(), tokens_per_id)
@@ -62,13 +54,14 @@ def low_rank_update(x: Array, stack: Stack, ids: Array, precision: lax.Precision
 
 
 def side_by_side(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike) -> tuple[Array, Array]:
-    """The update as two products with the whole stack, and the tokens `[..., 1]` whose result must be NaN.
+    """The update of a head whose tokens use different adapters, and the tokens `[..., 1]` whose result must be NaN.
 
-    This is for a head. No token has a `b` of its own, so the columns can be computed a tile at a time. Every token
-    meets every adapter here, so an adapter or a token that is not finite is set to zero, and reported.
+    The adapters are laid side by side in one matrix that all tokens share, so `defer` can compute its columns a tile at
+    a time. Every token then meets every adapter, so an adapter or a token that is not finite is set to zero first.
     """
-    check_per_token("adapter_ids", ids, x.shape[:-1])
-    ids, count = per_token(ids, x.shape[:-1])[..., None], len(stack.b)
+    used = checked_lora(LoRAWeights(stack.a, stack.b, stack.scale, ids), x.shape[:-1], x.shape[-1], stack.b.shape[-1])
+    stack = Stack(used.a, used.b, used.scale)  # With fewer ids than adapters, this holds only the chosen ones.
+    ids, count = per_token(used.ids, x.shape[:-1])[..., None], len(stack.b)
     is_finite = jnp.all(jnp.stack([jnp.isfinite(w).reshape(count, -1).all(1) for w in jax.tree.leaves(stack)]), axis=0)
     a, b, scale = jax.tree.map(lambda w: jnp.where(lax.expand_dims(is_finite, range(1, w.ndim)), w, 0), stack)
     is_chosen = ids == lax.broadcast_to_rank(jnp.arange(count), ids.ndim)  # [..., n]
@@ -81,7 +74,7 @@ def side_by_side(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLik
 
 
 def take(arrays: T, index: Array, fill: int = 0) -> T:
-    """Rows of each array; `fill` for an index out of range."""
+    """Takes rows of each array. An index out of range gives `fill`."""
     return jax.tree.map(lambda x: x.at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False), arrays)
 
 
@@ -103,55 +96,56 @@ def product(x: Array, adapter: Stack, precision: lax.PrecisionLike) -> Array:
 
 
 def _products(blocks: Array, stack: Stack, precision: lax.PrecisionLike) -> Array:
-    """Adapter `i` on `blocks[i]`."""
+    """Applies adapter `i` to `blocks[i]`."""
     return jax.vmap(functools.partial(product, precision=precision))(blocks, stack)
 
 
 def _regrouped(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLike) -> Array:
-    """Brings the tokens `x [T, D]` to the weights, which are read once and in place.
+    """Sorts the tokens `x [T, D]` into a block for each adapter, so that the stack is read once and not copied.
 
-    Each adapter has a block with seats for a little more than an even share. Only if a block overflows do further
-    blocks run, each with a copy of its adapter.
+    A block has a few more rows than an even share of the tokens. Only if one overflows do further blocks run, each with
+    a copy of its adapter.
     """
     count, runs = len(stack.b), _runs(x, len(stack.b))
     x, ids = x.reshape(*runs, -1, x.shape[-1]), ids.reshape(*runs, -1)
     length, share = ids.shape[-1], ids.shape[-1] / count
-    seats = min(length, max(FEWEST_SEATS, math.ceil(share + 3 * math.sqrt(share))))
+    size = min(length, max(FEWEST_ROWS, math.ceil(share + 3 * math.sqrt(share))))
     chosen = jax.nn.one_hot(ids, count, dtype=jnp.int32)
-    place = jnp.sum(jnp.cumsum(chosen, axis=-2) * chosen, axis=-1) - 1  # among the adapter's tokens; -1 for none
+    # Each token's place among the tokens of its adapter, or -1 if it has no adapter.
+    place = jnp.sum(jnp.cumsum(chosen, axis=-2) * chosen, axis=-1) - 1
 
     def fitting(stack: Stack, x: Array, ids: Array, place: Array, totals: Array) -> Array:
-        return _seated(x, stack, jnp.where((place >= 0) & (place < seats), ids * seats + place, -1), seats, precision)
+        return _in_blocks(x, stack, jnp.where((place >= 0) & (place < size), ids * size + place, -1), size, precision)
 
     def overflowing(stack: Stack, x: Array, ids: Array, place: Array, totals: Array) -> Array:
-        blocks = jnp.maximum(totals - 1, 0) // seats  # further blocks of each adapter
+        blocks = jnp.maximum(totals - 1, 0) // size  # The number of further blocks that each adapter needs.
         ends = jnp.cumsum(blocks)
-        owners = jnp.sum(ends[None] <= jnp.arange((length - 1) // seats)[:, None], axis=1)
-        seat = jnp.where(place >= seats, take(ends - blocks, ids) * seats + place - seats, -1)
-        return fitting(stack, x, ids, place, totals) + _seated(x, take(stack, owners), seat, seats, precision)
+        owners = jnp.sum(ends[None] <= jnp.arange((length - 1) // size)[:, None], axis=1)
+        row = jnp.where(place >= size, take(ends - blocks, ids) * size + place - size, -1)
+        return fitting(stack, x, ids, place, totals) + _in_blocks(x, take(stack, owners), row, size, precision)
 
     def each_run(fn: Callable[..., Array]) -> Callable[..., Array]:
         return jax.vmap(fn, (None, 0, 0, 0, 0)) if runs else fn
 
     operands = stack, x, ids, place, chosen.sum(axis=-2)
-    if seats == length:
+    if size == length:
         update = each_run(fitting)(*operands)
     else:  # Without the checkpoints, each branch would fill the other's residuals with zeros.
         branches = (jax.checkpoint(each_run(branch)) for branch in (overflowing, fitting))
-        update = lax.cond(place.max() >= seats, *branches, *operands)
+        update = lax.cond(place.max() >= size, *branches, *operands)
     return update.reshape(ids.size, -1)
 
 
 def _runs(x: Array, count: int) -> tuple[int, ...]:
-    """On a mesh, a leading axis of runs that are regrouped apart, so that no token leaves its device."""
+    """On a mesh, the tokens are split into runs that are sorted separately, so that none leaves its device."""
     mesh = mesh_of(x)
     runs = math.gcd(len(x), math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes))
-    return (runs,) if runs > 1 and len(x) > FEWEST_SEATS * count else ()  # Few tokens are cheaper to send than to pad.
+    return (runs,) if runs > 1 and len(x) > FEWEST_ROWS * count else ()  # Few tokens are cheaper to send than to pad.
 
 
-def _seated(x: Array, stack: Stack, seat: Array, seats: int, precision: lax.PrecisionLike) -> Array:
-    """Token `t` through adapter `seat[t] // seats`; zeros where its seat is -1."""
-    tokens = jnp.full(len(stack.b) * seats, -1)
-    tokens = tokens.at[seat].set(jnp.arange(len(x)), mode="drop", wrap_negative_indices=False)
-    update = _products(take(x, tokens.reshape(-1, seats)), stack, precision)
-    return take(update.reshape(len(tokens), -1), seat)
+def _in_blocks(x: Array, stack: Stack, row: Array, size: int, precision: lax.PrecisionLike) -> Array:
+    """Puts token `t` in row `row[t]` of the blocks, applies each block's adapter, and gives zeros for row -1."""
+    tokens = jnp.full(len(stack.b) * size, -1)
+    tokens = tokens.at[row].set(jnp.arange(len(x)), mode="drop", wrap_negative_indices=False)
+    update = _products(take(x, tokens.reshape(-1, size)), stack, precision)
+    return take(update.reshape(len(tokens), -1), row)

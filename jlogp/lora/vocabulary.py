@@ -20,9 +20,11 @@ from jlogp.lora.sharding import sharded_like
 
 @dataclasses.dataclass(frozen=True)
 class Vocabulary:
-    size: int | VocabLayout | None = None  # None: every row is a token
+    """An embedding's options `vocab_size`, `vocab_axis` and `vocab_grad`."""
+
+    size: int | VocabLayout | None = None  # If None, every row is a token.
     axis: str | tuple[str, ...] | None = None
-    grad: str | None = None  # The option `vocab_grad`.
+    grad: str | None = None
 
     def __post_init__(self) -> None:
         check_vocab_grad(self.grad)
@@ -55,7 +57,7 @@ class Vocabulary:
         return _lookup(self, axes, getattr(out_sharding, "spec", out_sharding), table, tokens, adapter_ids)
 
     def index(self, tokens: Array, rows: int) -> Array:
-        """Each token's row, or -1."""
+        """Each token's row in the table, or -1 if the token is outside the vocabulary."""
         size, tokens = token_count(self.size, rows), jnp.asarray(tokens)
         if tokens.itemsize >= 4:  # Saturate, so that an id outside the vocabulary stays outside as an int32.
             tokens = jnp.clip(tokens, 0 if tokens.dtype.kind == "u" else -size - 1, size)

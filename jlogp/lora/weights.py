@@ -32,9 +32,10 @@ class Wrapper(nnx.Module):
 
     @property
     def qwix_path(self) -> tuple[str, ...]:
-        """qwix changes the products of any module whose path matches a rule, and `.*` does not match a line break.
+        """A path that no rule of qwix's matches, because `.*` does not match a line break.
 
-        So the base is quantised as it was, and the adapter's own products are left alone.
+        qwix quantises the products of any module whose path matches a rule. This keeps it away from the adapter's
+        products, while the base keeps its own path and is quantised as before.
         """
         return "\n", "\n"
 
@@ -48,13 +49,13 @@ def unwrapped(layer: Any) -> Any:
 
 
 def weight_name(layer: Any) -> str | None:
-    """A weight is a variable, or a box of variables with the weight's shape, as qwix makes when it quantises."""
+    """The attribute that holds the weight: a variable, or the container of codes and scales that qwix makes."""
     own = vars(unwrapped(layer))
     return next((name for name in WEIGHT_NAMES if variables_in(own.get(name)) and hasattr(own[name], "shape")), None)
 
 
 def weight_of(layer: nnx.Module) -> nnx.Variable:
-    """Of a quantised weight, the variable with its codes, which has its shape and its sharding."""
+    """The weight's variable. For a quantised weight it is that of the codes, which has its shape and sharding."""
     box = getattr(unwrapped(layer), str(weight_name(layer)))
     return next(variable for variable in variables_in(box) if variable.shape == box.shape)
 

@@ -70,6 +70,17 @@ def test_a_killed_save_loads_as_the_old_adapter_or_the_new(old_alpha, tmp_path, 
     assert found[0] == old and found[-1] == described(new)
 
 
+def test_a_killed_save_keeps_an_adapter_whose_files_are_relative_links(tmp_path, monkeypatch):
+    """That is how the Hugging Face cache holds them."""
+    old, new, folder = adapted(8, seed=1), adapted(32, seed=2), tmp_path / "adapter"
+    save_peft(old, tmp_path / "blobs")
+    folder.mkdir()
+    for name in os.listdir(tmp_path / "blobs"):
+        (folder / name).symlink_to(f"../blobs/{name}")
+    for killed in moments_of_saving(new, folder, monkeypatch):
+        assert contents(killed) in (described(old), described(new))
+
+
 def test_a_config_edited_by_hand_is_honoured_even_if_it_is_the_old_one(tmp_path):
     folder, config = tmp_path / "adapter", tmp_path / "adapter/adapter_config.json"
     save_peft(adapted(8, seed=1), folder)

@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -135,6 +137,21 @@ def test_dropout_touches_only_the_adapter_and_stops_in_eval(kind):
     assert_close(update(layer), np.ones(400))
 
 
+def test_dropout_without_state_has_new_masks_after_each_step_and_the_same_under_remat():
+    layer, x = LoRADense(linear(4, 4), 4, dropout=0.25), np.ones((400, 4), np.float32)
+    layer.lora_a[...] = layer.lora_b[...] = jnp.eye(4)
+
+    @jax.jit
+    def masks(layer):
+        update, pull_back = jax.vjp(jax.checkpoint(lambda x: layer(x) - layer.base(x)), x)
+        return update, pull_back(x)[0]
+
+    first, backward = masks(layer)
+    assert_close([np.unique(first.round(4)), backward], [np.array([0, 4 / 3]), first], 1e-3)
+    layer.lora_b[0, 0] = 1 + 2**-23
+    assert 0.95 < first.mean() < 1.05 and 0.3 < np.mean(np.abs(masks(layer)[0] - first) > 1) < 0.45  # 2 p (1 - p)
+
+
 def test_an_embedding_has_no_dropout_as_in_peft():
     layer = trained(LoRAEmbed(embed(6, 4), 2, dropout=0.9))
     table, a, b = f64(layer.base.embedding, layer.lora_a, layer.lora_b)
@@ -144,7 +161,7 @@ def test_an_embedding_has_no_dropout_as_in_peft():
 @pytest.mark.parametrize("kind", [LoRADense, LoRAHead, LoRAEmbed])
 def test_one_adapter_adds_only_its_two_factors(kind):
     base = embed(6, 4) if kind is LoRAEmbed else linear(4, 6)
-    _, factors, rest = nnx.split(kind(base, 2, alpha=5), nnx.LoRAParam, ...)
+    _, factors, rest = nnx.split(kind(base, 2, alpha=5, dropout=0.1), nnx.LoRAParam, ...)
     assert len(jax.tree.leaves(factors)) == 2
     assert list(map(id, jax.tree.leaves(rest))) == list(map(id, jax.tree.leaves(nnx.state(base))))
 
@@ -330,6 +347,27 @@ def quantised_dot(x, kernel, *args, **kwargs):
 
 
 @pytest.mark.parametrize(
+    ("make", "can_merge"),
+    [
+        (lambda: ScaledAttend(6, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0)), False),
+        (lambda: linear(4, 6, dot_general=quantised_dot), False),
+        (lambda: linear(4, 6, dot_general=lambda *args, **kwargs: jax.lax.dot_general(*args, **kwargs)), True),
+    ],
+    ids=["own attend", "rounding product", "exact product"],
+)
+def test_a_head_follows_its_bases_own_product_and_merges_only_if_that_is_exact(make, can_merge):
+    base, hidden = make(), normal(1, 2, 3, 4)
+    model = trained(Holder(lm_head=LoRAHead(base, 2)))
+    a, b = f64(model.lm_head.lora_a, model.lm_head.lora_b)
+    z = log_softmax(getattr(base, "attend", base)(hidden) + hidden @ a @ b)
+    expected, run = np.take_along_axis(z, TOKENS[..., None], -1)[..., 0], jax.jit(jlogp.token_logprobs)
+    assert_close(run(call(model.lm_head, hidden), TOKENS), expected)
+    with contextlib.nullcontext() if can_merge else pytest.raises(TypeError, match="cannot be merged"):
+        merge_lora(model)
+        assert_close(run(call(model.lm_head, hidden), TOKENS), expected)
+
+
+@pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda: LoRADense(linear(4, 6), 0), "positive integer"),
@@ -344,8 +382,7 @@ def quantised_dot(x, kernel, *args, **kwargs):
         (lambda: LoRAEmbed(LoRAEmbed(embed(6, 4), 2), 2), "not LoRAEmbed"),
         (lambda: LoRAEmbed(linear(4, 6), 2), "not Linear"),
         (lambda: LoRAEmbed(embed_with(jnp.take, 64), 2, vocab_size=jlogp.VocabLayout(6, num_shards=1)), "VocabLayout"),
-        (lambda: LoRAHead(ScaledAttend(6, 4, embedding_init=numpy_init, rngs=nnx.Rngs(0)), 2), "own attend"),
-        (lambda: LoRAHead(linear(4, 6, dot_general=quantised_dot), 2), "own dot_general"),
+        (lambda: LoRAHead(GemmaEinsum("td,dv->tv", (4, 6)), 2), "not GemmaEinsum"),
         (lambda: LoRADense(jax.tree.map(lambda x: jnp.stack([x] * 2, 1), linear(4, 6)), 2), "scanned axes first"),
         (lambda: LoRAEmbed(embed(6, 4), 2, vocab_size=7), "vocab_size is 7"),
         (lambda: LoRAEmbed(embed(6, 4), 2, vocab_axis="tp")(TOKENS), "vocab_axis is 'tp'"),

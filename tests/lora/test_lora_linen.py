@@ -66,6 +66,13 @@ def test_embed_with_a_tied_head(vocab_size):
     assert_close(jax.jit(Model().apply)({"params": params}, TOKENS), expected[..., :vocab_size], 1e-4)
 
 
+def test_a_head_follows_its_bases_own_product():
+    head = LoRAHead(nn.Dense(6, dot_general=lambda x, w, *args, **_: jax.lax.dot_general(x, w.round(), *args)), 2)
+    params = noisy_parameters(head, X)
+    z = X @ (params["base"]["kernel"].round() + params["lora_a"] @ params["lora_b"]) + params["base"]["bias"]
+    assert_close(jax.jit(head.apply)({"params": params}, X).materialize(), z)
+
+
 def test_dense_head():
     head = LoRAHead(nn.Dense(6), 2, softcap=3.0)
     params = noisy_parameters(head, X)

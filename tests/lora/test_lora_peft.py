@@ -12,7 +12,19 @@ import make_released_fixture as released
 import numpy as np
 import pytest
 from flax import nnx
-from lora_helpers import Holder, assert_close, call, embed, f64, linear, normal, numpy_init, snapshot, trained
+from lora_helpers import (
+    GemmaEinsum,
+    Holder,
+    assert_close,
+    call,
+    embed,
+    f64,
+    linear,
+    normal,
+    numpy_init,
+    snapshot,
+    trained,
+)
 from safetensors.numpy import load_file, save_file
 
 import jlogp
@@ -284,16 +296,12 @@ def test_modules_to_save_match_at_a_dot(tmp_path):
     assert_close(logprobs(model), EXPECTED["trained_table"], 1e-4)
 
 
-def test_loaded_dropout_has_no_state_until_it_is_switched_on():
+def test_loaded_dropout_has_no_state_and_is_off_until_it_is_switched_on():
     load_peft(model := base(), FIXTURES / "everything")
-    assert not nnx.state(model, nnx.Not(nnx.Param))
-    for make_view in (lambda: with_adapters(model, 0).train(), lambda: nnx.view(model, deterministic=False)):
-        with pytest.raises(ValueError, match=r"call model\.train"):
-            make_view()
-    model.train()
     layer, x = model.model.layers[0].mlp.up_proj, np.ones((50, 8), np.float32)
-    run = nnx.jit(lambda layer: layer(x))
-    assert not np.array_equal(run(with_adapters(layer, 0)), run(with_adapters(layer, 0)))
+    assert len(np.unique(call(layer, x), axis=0)) == 1
+    model.train()
+    assert len(np.unique(call(layer, x), axis=0)) > 1 and not nnx.state(model, nnx.Not(nnx.Param))
 
 
 def test_a_new_alpha_reaches_views_and_graphs_made_before_the_load(tmp_path):
@@ -309,14 +317,56 @@ def test_a_new_alpha_reaches_views_and_graphs_made_before_the_load(tmp_path):
         assert_close(call(other.layer, x), call(saved.layer, x))
 
 
-def test_a_head_that_a_load_made_lazy_still_gives_an_array():
-    load_peft(model := base(), FIXTURES / "everything")
-    assert_close(jax.jit(lambda m: jax.nn.log_softmax(jnp.asarray(m(TOKENS))))(model), EXPECTED["everything"], 1e-4)
+@pytest.mark.parametrize("lazy_head", [False, True])
+def test_a_loaded_head_gives_an_array_unless_it_is_asked_to_be_lazy(lazy_head, tmp_path):
+    model, x = Holder(lm_head=linear(4, 6)), normal(1, 3, 4)
+    apply_lora(saved := nnx.clone(model), "lm_head", rank=2)
+    save_peft(trained(saved), tmp_path)
+    load_peft(model, tmp_path, **{"lazy_head": True} if lazy_head else {})
+    logits, expected = call(model.lm_head, x), np.asarray(call(saved.lm_head, x))
+    assert isinstance(logits, jlogp.LazyLogits) == lazy_head
+    assert_close(jax.lax.top_k(jnp.asarray(logits) if lazy_head else logits, 6)[0], -np.sort(-expected))
+
+
+def test_a_view_from_before_a_load_is_not_a_mix_of_two_adapters(tmp_path):
+    model, x = nnx.Sequential(linear(4, 4), linear(4, 4, seed=1)), normal(1, 3, 4)
+    apply_lora(saved := nnx.clone(model), rank=2)
+    save_peft(trained(saved), tmp_path)
+    apply_lora(model, "layers.0", rank=2, alpha=7, num_adapters=2)
+    view = with_adapters(trained(model, seed=2), 1)
+    before = call(view, x)
+    load_peft(model, tmp_path, slot=1)
+    assert_close([call(view, x), call(with_adapters(model, 1), x)], [before, call(saved, x)])
+
+
+def test_an_adapter_that_replaced_base_weights_cannot_be_switched_off():
+    load_peft(model := base(), FIXTURES / "copied_head")
+    with pytest.raises(ValueError, match="would not give the base model"):
+        with_adapters(model, -1)
+    on, off = jax.jit(lambda ids: logprobs(with_adapters(model, ids)))(np.array([0, -1]))
+    assert_close(on, EXPECTED["copied_head"][0], 1e-4)
+    assert np.isnan(off).all()
+
+
+def test_a_loaded_head_keeps_the_bias_that_masks_its_padding(tmp_path):
+    model = Holder(up=linear(4, 4), lm_head=linear(4, 8))
+    model.lm_head.bias[6:] = -1e9
+    apply_lora(saved := Holder(up=linear(4, 4), lm_head=linear(4, 6, seed=1)), "up", rank=2)
+    save_peft(saved, tmp_path, modules_to_save="lm_head")
+    load_peft(model, tmp_path, vocab_size=6)
+    assert_close(model.lm_head.bias[...], np.r_[saved.lm_head.bias[...], -1e9, -1e9])
+
+
+def test_an_adapter_that_peft_would_ignore_is_not_saved(tmp_path):
+    model = Holder(attn=Holder(sinks=nnx.Param(normal(0, 2)), q_proj=linear(4, 6)))
+    apply_lora(model, rank=2)
+    with pytest.raises(ValueError, match=r"PEFT would ignore the adapter of attn\.q_proj"):
+        save_peft(model, tmp_path, modules_to_save="attn")
 
 
 @pytest.mark.parametrize("name", ["single", "slot"])
 def test_adapters_of_the_first_release_load_whole(name):
-    load_peft(model := released.Model(), released.RELEASED / name, rename=released.RENAME, vocab_size=6)
+    load_peft(model := released.Model(), released.RELEASED / name, rename=released.RENAME, vocab_size=6, lazy_head=True)
     assert_close(call(model, released.TOKENS), load_file(released.RELEASED / "logits.safetensors")[name])
 
 
@@ -325,6 +375,15 @@ def test_a_fused_layer_that_is_given_another_name_is_saved_whole(tmp_path):
     for rename, names in [(None, {"k_proj", "v_proj"}), ({"kv_einsum": "kv_proj"}, {"kv_proj"})]:
         save_peft(model, tmp_path, rename=rename)
         assert {key.split(".")[-3] for key in load_file(tmp_path / WEIGHTS)} == names
+
+
+def test_the_parts_of_a_fused_layer_do_not_overwrite_another_layer(tmp_path):
+    model = Holder(kv_einsum=GemmaEinsum("BSD,CKDH->CBSKH", (2, 2, 4, 3)), k_proj=linear(4, 6))
+    again = nnx.clone(model)
+    apply_lora(model, rank=2)
+    save_peft(trained(model), tmp_path)
+    load_peft(again, tmp_path)
+    assert_close(jax.tree.leaves(again), jax.tree.leaves(model), 0)
 
 
 def test_an_adapter_that_the_file_cannot_hold_is_not_left_out(tmp_path):

@@ -146,7 +146,7 @@ def test_merge_lets_each_old_weight_go_before_the_next(monkeypatch):
 def test_scanned_layers():
     model = Holder(layers=jax.tree.map(lambda *x: jax.numpy.stack(x), *(linear(4, 4, seed) for seed in range(3))))
     run = nnx.jit(lambda m: nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)(HIDDEN, m.layers))
-    apply_lora(model, rank=[2, 1], dropout=0.1)
+    apply_lora(model, rank=[2, 1], dropout=0.1, rngs=nnx.Rngs(0))
     assert np.isfinite(run(with_adapters(trained(model), [1, 1]))).all()
     model.eval()
     expected, layers = HIDDEN, model.layers

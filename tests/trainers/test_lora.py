@@ -1,17 +1,18 @@
 """jlogp's adapters in Tunix's models: under its GRPO learner, over qwix's quantised weights, and on its mesh."""
 
 import adapters
-import grpo
 import jax
 import jax.numpy as jnp
 import models
 import numpy as np
+import optax
 import pytest
 import qwix
 from flax import nnx
 from tunix.rl import utils as rl_utils
 
 import jlogp
+from examples import tunix_grpo
 from jlogp import lora
 
 ARGUMENTS = models.inputs()
@@ -36,19 +37,24 @@ def logits_and_gradients(model):
 @pytest.mark.parametrize(("family", "tied"), models.KINDS)
 def test_an_adapted_actor_shares_its_backbone_with_the_reference(family, tied):
     reference = models.build(family, tied=tied)
-    assert rl_utils.is_sharing_backbone(reference, adapters.adapt_everything(nnx.clone(reference)))
+    assert rl_utils.is_sharing_backbone(reference, adapters.adapt_everything(nnx.clone(reference), dropout=0.1))
 
 
 def test_so_does_one_loaded_from_a_file_that_names_a_dropout_rate():
     reference = adapters.base("gemma_kv")
     lora.load_peft(actor := nnx.clone(reference), adapters.FIXTURES / "gemma_kv/peft", rename=lora.TUNIX_NAMES)
+    actor.train()
     assert rl_utils.is_sharing_backbone(reference, actor)
 
 
-def test_the_grpo_learner_trains_the_adapters_and_nothing_else():
-    reference = models.build("qwen3", mesh=models.make_mesh(1, 1))
+@pytest.mark.parametrize(("family", "tied", "dropout"), [("qwen3", True, 0.0), ("llama3", False, 0.1)])
+def test_the_grpo_learner_trains_the_adapters_and_nothing_else(family, tied, dropout):
+    """With `top_k`, Tunix's sampler passes the logits to `lax.top_k`, which takes only an array."""
+    mesh = models.make_mesh(1, 1)
+    reference = models.build(family, tied=tied, mesh=mesh)
     before = jax.tree.map(np.array, jax.tree.leaves(reference))
-    actor, rewards = grpo.train(grpo.make_learner(adapters.adapt_everything(nnx.clone(reference)), reference, steps=8))
+    actor = adapters.adapt_everything(nnx.clone(reference), dropout=dropout, lazy_head=False)
+    actor, rewards = tunix_grpo.run_grpo(actor, reference, mesh, optax.adam(0.03), steps=8, top_k=50)
     assert rewards[-1] > rewards[0] + 0.15
     assert all(np.asarray(factor).any() for factor in jax.tree.leaves(nnx.state(actor, nnx.LoRAParam)))
     frozen = jax.tree.leaves(nnx.state(actor, nnx.Not(nnx.LoRAParam)))

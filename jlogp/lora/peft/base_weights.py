@@ -13,7 +13,7 @@ from jlogp.lora.peft.view import ORIGIN, Origin, PeftView, parameters_of
 from jlogp.lora.sharding import parameter_like
 from jlogp.lora.weights import is_quantised, weight_name, with_weight
 
-Weights = dict[tuple[str, str], nnx.Variable]  # by module path and attribute
+Weights = dict[tuple[str, str], nnx.Variable]  # The keys are a module's path and an attribute of it.
 HEAD_KEY = "lm_head.weight"
 CONV1D_NAMES = ("c_attn", "c_proj", "c_fc", "q_attn")
 
@@ -35,7 +35,7 @@ def new_base_weights(view: PeftView, tensors: Mapping[str, np.ndarray], config: 
             raise _stale(path, attribute)
         transposed = _is_transposed(view, path, attribute, tensor, config)
         form = view.parameter_form(path, attribute, transposed)
-        value, new = form.from_file(key, tensor), old
+        value, new = form.from_file(key, tensor, old[...]), old
         if not copied and not np.array_equal(given.setdefault(id(old), value), value):
             raise ValueError(
                 f"{key} is tied to another weight in this model, but the file gives them different values."
@@ -58,12 +58,12 @@ def new_base_weights(view: PeftView, tensors: Mapping[str, np.ndarray], config: 
 
 
 def set_base_weights(model: nnx.Module, weights: Weights) -> None:
+    """Puts the weights into the model. A copied table becomes a new module, so that its tied use keeps the old one."""
     sites = sites_of(model)
     for (path, attribute), weight in weights.items():
         site = sites[path]
-        if not (
-            tables.is_table(site.base) and attribute == weight_name(site.base) and weight.get_metadata(ORIGIN).copied
-        ):
+        is_table = tables.is_table(site.base) and attribute == weight_name(site.base)
+        if not (is_table and weight.get_metadata(ORIGIN).copied):
             setattr(site.base, attribute, weight)
             continue
         is_adapted = isinstance(site.module, LoRALayer)
@@ -80,6 +80,7 @@ def set_base_weights(model: nnx.Module, weights: Weights) -> None:
 
 
 def _locate(view: PeftView, key: str) -> tuple[str, str]:
+    """The path and the attribute of the parameter that this tensor of the file replaces."""
     name, _, parameter = key.rpartition(".")
     path = view.path_of(name.removesuffix(".base_layer"))
     base = view.sites[path].base
@@ -94,7 +95,7 @@ def _locate(view: PeftView, key: str) -> tuple[str, str]:
 
 
 def _table_repeated_as_head(view: PeftView, tensors: Mapping[str, np.ndarray]) -> str | None:
-    """PEFT saves a tied table under the head's name too, and a model that uses `attend` has no such module."""
+    """The key of a table that the file repeats as `lm_head`, if the model uses `attend` and so has no such module."""
     if HEAD_KEY not in tensors or "lm_head" in view.paths:
         return None
     equal = (key for key, tensor in tensors.items() if key != HEAD_KEY and np.array_equal(tensor, tensors[HEAD_KEY]))

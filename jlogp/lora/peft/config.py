@@ -13,7 +13,8 @@ import numpy as np
 from jlogp.lora.factors import make_settings
 
 KNOWN_VERSION = (0, 22, 0)  # The newest PEFT whose fields are all in `PeftConfig` or in these two sets.
-# These describe the file, steer training or a first value, or only qualify an option that is refused when it is on.
+# These do not change what a saved adapter computes. They describe the file, affect only training or first values, or
+# configure an option that is itself refused.
 INERT_FIELDS = frozenset({
     "astra_config", "auto_mapping", "base_model_name_or_path", "bias", "corda_config", "eva_config", "inference_mode",
     "loftq_config", "lora_ga_config", "megatron_config", "megatron_core", "merge_weights", "modules_to_tie",
@@ -61,7 +62,7 @@ class PeftConfig:
 
     @classmethod
     def from_json(cls, fields: Any) -> "PeftConfig":
-        """Passes over the fields that trainers add, as PEFT does. From a newer PEFT, one may be a variant of LoRA."""
+        """Ignores unknown fields, as PEFT does, unless they come from a newer PEFT and so may be a variant of LoRA."""
         if not isinstance(fields, dict):
             raise ValueError(f"adapter_config.json must hold an object, not a {type(fields).__name__}.")
         given = {name: value for name, value in fields.items() if value is not None and name not in INERT_FIELDS}
@@ -88,11 +89,11 @@ class PeftConfig:
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, np.ndarray], **fields: Any) -> "PeftConfig":
-        """For layers of these names and `(rank, alpha, use_rslora)`. The commonest rank and alpha are the defaults."""
+        """Describes layers with these `(rank, alpha, use_rslora)`. The commonest rank and alpha become the defaults."""
         use_rslora = all(stabilised for _, _, stabilised in settings.values())
         ranks, alphas = {}, {}
         for name, (rank, alpha, stabilised) in settings.items():
-            # use_rslora covers the whole file; where layers differ, alpha carries the same scale.
+            # The file has one use_rslora for all layers. If they differ, alpha is changed to give the same scale.
             exact = float(str(alpha)) * (math.sqrt(rank) if stabilised and not use_rslora else 1)
             ranks[name], alphas[name] = int(rank), int(exact) if exact.is_integer() else exact
         (r, rank_pattern), (alpha, alpha_pattern) = _default_and_pattern(ranks), _default_and_pattern(alphas)
@@ -121,10 +122,14 @@ class PeftConfig:
 
     def copies(self, name: str) -> bool:
         """Whether this module's saved weights are its own, no longer shared with a layer that was tied to it."""
-        saved = self.modules_to_save or ()
         # PEFT ties the copies only if it knows one of them by name, which leaves out GPT-2's `wte`.
-        ties = self.ensure_weight_tying and any(module.split(".")[-1] in TIED_NAMES for module in saved)
-        return not ties and any(f".{module}." in f".{name}." for module in saved)
+        names = {module.split(".")[-1] for module in self.modules_to_save or ()}
+        ties = self.ensure_weight_tying and not names.isdisjoint(TIED_NAMES)
+        return not ties and self.saves_whole(name)
+
+    def saves_whole(self, name: str) -> bool:
+        """Whether this module is one of `modules_to_save`, or lies inside one. PEFT puts no adapter on such a layer."""
+        return any(f".{module}." in f".{name}." for module in self.modules_to_save or ())
 
     def _transforms(self, name: str) -> bool:
         if self.layers_to_transform in (None, []):
@@ -150,7 +155,7 @@ def _json_types(annotation: Any) -> tuple[type, ...]:
 
 
 def _names(modules: list[str] | str | None, name: str) -> bool:
-    """A string is a regular expression for the whole name; a list holds ends of names."""
+    """Whether `modules` matches. A string is a regular expression for the whole name, and a list holds its ends."""
     if isinstance(modules, str):
         return re.fullmatch(modules, name) is not None
     return any(f".{name}".endswith(f".{module}") for module in modules or ())

@@ -1,21 +1,20 @@
 """Read and write the two files of a PEFT adapter.
 
-Two files cannot be replaced at once. A save therefore takes the old config away first and puts the new one in last,
-so no reader ever finds a config beside another adapter's weights. While there is no config, the adapter is the old
-one, whose files wait in a hidden folder. Once there is one it is read as it stands, so an edit by hand counts.
+Two files cannot be replaced in one step. A save therefore takes the old config away first and puts the new one in last,
+so that no reader ever finds a config beside another adapter's weights. While there is no config, the adapter is the
+old one, whose files wait under hidden names. Once there is a config it is read as it stands, so an edit by hand counts.
 """
 
 import contextlib
 import json
 import os
 import re
-import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp  # which also gives NumPy its bfloat16
+import jax.numpy as jnp  # Importing it also gives NumPy its bfloat16.
 import numpy as np
 import safetensors.numpy
 
@@ -23,14 +22,30 @@ from jlogp.lora.peft.config import PeftConfig
 
 CONFIG, WEIGHTS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 MLX_WEIGHTS = "adapters.safetensors"
-SAVING, OLD, NEW = ".saving", ".saving/old", ".saving/new"
 PREFIX = "base_model.model."
 # With a resized vocabulary or trained biases, PEFT also writes out the insides of a module in `modules_to_save`.
 WRAPPED = re.compile(r"\.(?:original_module|modules_to_save(?:\.default)?)(?=\.)")
 
 
+class Files(NamedTuple):
+    config: Path
+    weights: Path
+
+
+def _files_in(directory: Path) -> tuple[Files, Files, Files]:
+    """The adapter's files, and the hidden names of the old and the new ones during a save.
+
+    All are in the same folder, because a relative symbolic link would break if it were moved to another.
+    """
+    current, old, new = (
+        Files(directory / pattern.format(CONFIG), directory / pattern.format(WEIGHTS))
+        for pattern in ("{}", ".{}.replaced", ".{}.saving")
+    )
+    return current, old, new
+
+
 def read_adapter(directory: Path) -> tuple[PeftConfig, dict[str, np.ndarray]]:
-    """The configuration, and the tensors by name without PEFT's prefix."""
+    """Returns the configuration, and the tensors by their names without PEFT's prefix."""
     with _locked(directory, to_write=False):
         config_file, weights_file = _current_files(directory)
         try:
@@ -40,7 +55,7 @@ def read_adapter(directory: Path) -> tuple[PeftConfig, dict[str, np.ndarray]]:
         config = PeftConfig.from_json(fields)
         try:
             tensors = safetensors.numpy.load_file(weights_file)
-        except (safetensors.SafetensorError, AttributeError, TypeError) as error:  # or a dtype that NumPy lacks
+        except (safetensors.SafetensorError, AttributeError, TypeError) as error:  # NumPy may lack the dtype.
             raise ValueError(f"{weights_file} cannot be read: {error}") from error
     for key, tensor in tensors.items():
         if not jnp.issubdtype(tensor.dtype, jnp.floating):
@@ -52,11 +67,11 @@ def read_adapter(directory: Path) -> tuple[PeftConfig, dict[str, np.ndarray]]:
 
 
 def _current_files(directory: Path) -> tuple[Path, Path]:
-    config, weights = directory / CONFIG, directory / WEIGHTS
-    if not config.exists() and (directory / OLD / CONFIG).exists():  # A save was killed.
-        config = directory / OLD / CONFIG
-        if (directory / OLD / WEIGHTS).exists() or not (directory / NEW / WEIGHTS).exists():
-            weights = directory / OLD / WEIGHTS
+    (config, weights), old, new = _files_in(directory)
+    if not config.exists() and old.config.exists():  # A save was killed.
+        config = old.config
+        if old.weights.exists() or not new.weights.exists():
+            weights = old.weights
     if not weights.exists() and (directory / PICKLE).exists():
         raise ValueError(
             f"{directory / PICKLE} is a pickle, which can run code and is never opened. Load it with PEFT if you trust "
@@ -74,7 +89,7 @@ def _current_files(directory: Path) -> tuple[Path, Path]:
 
 
 def _is_repeat(key: str, tensors: Mapping[str, np.ndarray]) -> bool:
-    """Whether PEFT computes with the tensor of the plain name instead."""
+    """Whether this is an extra copy of a saved module's tensor, which PEFT ignores when it loads the file."""
     plain = WRAPPED.sub("", key)
     return plain != key and plain in tensors
 
@@ -86,44 +101,44 @@ def write_adapter(directory: Path, fields: Mapping[str, Any], tensors: Mapping[s
     weights = safetensors.numpy.save(named, metadata={"format": "pt"})
     config = (json.dumps(fields, indent=2) + "\n").encode()
     directory.mkdir(parents=True, exist_ok=True)
+    current, old, new = _files_in(directory)
     with _locked(directory, to_write=True):
-        _settle(directory)
+        _settle(current, old, new)
         try:
-            _swap_in(directory, config, weights)
+            _write(new.weights, weights)
+            _write(new.config, config)
+            if current.config.exists() and current.config.read_bytes() == config:
+                _move(new.weights, current.weights)  # From one checkpoint to the next, this single step is enough.
+            else:
+                _move(current.config, old.config)
+                _move(current.weights, old.weights)
+                _move(new.weights, current.weights)
+                _move(new.config, current.config)
         finally:
-            _settle(directory)
+            _settle(current, old, new)
 
 
-def _swap_in(directory: Path, config: bytes, weights: bytes) -> None:
-    for folder in (OLD, NEW):
-        (directory / folder).mkdir(parents=True, exist_ok=True)
-    for name, content in ((WEIGHTS, weights), (CONFIG, config)):
-        with (directory / NEW / name).open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-    if (directory / CONFIG).exists() and (directory / CONFIG).read_bytes() == config:
-        os.replace(directory / NEW / WEIGHTS, directory / WEIGHTS)  # One step, as from checkpoint to checkpoint.
-        return
-    _move((CONFIG, WEIGHTS), directory, directory / OLD)
-    _move((WEIGHTS, CONFIG), directory / NEW, directory)
-
-
-def _settle(directory: Path) -> None:
-    """Undoes a save that stopped before its config was in place, last step first, and removes the hidden folder."""
-    if not (directory / CONFIG).exists():
-        if (directory / NEW / CONFIG).exists() and not (directory / NEW / WEIGHTS).exists():
-            _move((WEIGHTS,), directory, directory / NEW)
-        _move((WEIGHTS, CONFIG), directory / OLD, directory)
-    for file in (directory / NEW / CONFIG, directory / OLD / CONFIG):  # These two mark a save as unfinished.
+def _settle(current: Files, old: Files, new: Files) -> None:
+    """Undoes a save that stopped before its config was in place, last step first, and removes the hidden files."""
+    if not current.config.exists():
+        if new.config.exists() and not new.weights.exists():
+            _move(current.weights, new.weights)
+        _move(old.weights, current.weights)
+        _move(old.config, current.config)
+    for file in (new.config, old.config, new.weights, old.weights):  # The configs go first: they mark a killed save.
         file.unlink(missing_ok=True)
-    shutil.rmtree(directory / SAVING, ignore_errors=True)
 
 
-def _move(names: tuple[str, ...], source: Path, target: Path) -> None:
-    for name in names:
-        if os.path.lexists(source / name):
-            os.replace(source / name, target / name)
+def _write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _move(source: Path, target: Path) -> None:
+    if os.path.lexists(source):
+        os.replace(source, target)
 
 
 @contextlib.contextmanager

@@ -3,9 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -15,7 +13,7 @@ from jax.typing import DTypeLike
 from jlogp._logits.layout import VocabLayout
 from jlogp.lora import qwix_lora, tables
 from jlogp.lora.factors import Adapter
-from jlogp.lora.layers import LoadedDropout, LoRAEmbed, LoRALayer
+from jlogp.lora.layers import LoRAEmbed, LoRALayer, rngs_or_default
 from jlogp.lora.paths import adaptable, adapted, replace
 from jlogp.lora.peft import fused
 from jlogp.lora.peft.base_weights import new_base_weights, set_base_weights
@@ -36,23 +34,47 @@ def load_peft(
     num_adapters: int | None = None,
     rename: Rename = None,
     vocab_size: int | VocabLayout | None = None,
-    lazy_head: bool = True,
+    lazy_head: bool = False,
     param_dtype: DTypeLike = jnp.float32,
     rngs: nnx.Rngs | None = None,
 ) -> None:
-    """Makes the adapter in `directory` the model's, in place. If it raises, the model is as it was.
+    """Loads an adapter in PEFT's format into the model, in place.
 
-    Plain layers are wrapped as needed, with dropout off until `model.train()`. Layers that the file does not name
-    lose the effect of the adapter that they had.
+    Layers that have no adapter yet are wrapped, with the file's dropout, which is off until `model.train()`. In adapted
+    layers that the file does not name, the adapter is cleared. Base weights in the file replace the model's.
 
     Args:
-        slot: Fill this adapter of a stack, and leave the others alone.
+        model: The base model, or one that has jlogp's adapters already. If this function raises, it is unchanged.
+        directory: A folder with `adapter_config.json` and `adapter_model.safetensors`.
+        slot: Loads into this adapter of a stack, and leaves the others alone.
         num_adapters: The size of the stack, if the model has none yet.
-        rename: Gives the file's name for a path of the model: a function, or a mapping of parts of paths, such as
-            `{"blocks": "model.layers", "query": "q_proj"}`. `TUNIX_NAMES` is the one for Tunix's models.
-        vocab_size: The file's number of tokens, if the model's tables are padded, or their `VocabLayout`. The
-            layout of a `LoRAEmbed` or `LoRAHead` is found without it.
-        lazy_head, param_dtype, rngs: As for `apply_lora`, for the layers that are wrapped.
+        rename: Gives the file's name for each dotted path of the model. It is a function, or a mapping of parts of
+            paths such as `{"blocks": "model.layers", "query": "q_proj"}`. `TUNIX_NAMES` is the one for Tunix's models.
+        vocab_size: The file's number of tokens if the model's tables are padded, or their `jlogp.VocabLayout`. It
+            defaults to the layout of a `LoRAEmbed` or `LoRAHead` in the model.
+        lazy_head: Whether an `nnx.Linear` head that the file adapts returns `jlogp.LazyLogits` from now on. By default
+            it goes on returning an array, which `jlogp.defer` can fuse.
+        param_dtype: The dtype of the factors, in the layers that are wrapped.
+        rngs: For the layers that are wrapped, as for `LoRADense`.
+
+    Raises:
+        FileNotFoundError: If the folder lacks one of the two files.
+        ValueError: If a file is damaged, in another format or not plain LoRA, or if its names or shapes do not fit the
+            model. Also if `slot` does not fit the stack, or if the file would change base weights that slots share.
+        TypeError: If the file adapts a layer that cannot take an adapter.
+
+    Examples:
+        >>> import tempfile
+        >>> from flax import nnx
+        >>> from jlogp import lora
+        >>> model = nnx.Sequential(nnx.Linear(4, 6, rngs=nnx.Rngs(0)))
+        >>> served = nnx.clone(model)
+        >>> lora.apply_lora(model, rank=2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     lora.save_peft(model, folder)
+        ...     lora.load_peft(served, folder, slot=1, num_adapters=2)
+        >>> served.layers[0].lora_a.shape
+        (2, 4, 2)
     """
     config, tensors = read_adapter(Path(directory).expanduser())
     view = PeftView(model, rename, vocab_size)
@@ -63,7 +85,7 @@ def load_peft(
         "num_adapters": _stack_size(layers, slot, num_adapters),
         "dropout": config.lora_dropout,
         "param_dtype": param_dtype,
-        "rngs": nnx.Rngs(0) if rngs is None else rngs,
+        "rngs": rngs_or_default(rngs),
     }
     factors, others = _group(tensors, config)
     adapters, wrapped, made = _adapters(view, factors, config), {}, {}
@@ -73,12 +95,19 @@ def load_peft(
             place = id(site.owner), site.attribute, site.leaf, site.is_decoder
             if place not in made:  # A shared block has one adapter.
                 is_head = _is_head(view, path, factors.get(view.names[path], {}))
-                made[place] = _wrap(view, path, is_head, lazy_head, len(adapter.b), options)
+                made[place] = layer = wrap(path, site.module, is_head, lazy_head, len(adapter.b), **options)
+                if layer.dropout:
+                    layer.dropout.eval()
             layers[path] = wrapped[path] = made[place]
     values = _new_values(layers, adapters, slot)
     base_weights = new_base_weights(view, others, config, shared=slot is not None)
 
     for layer, a, b, settings in values:
+        if wrapped or base_weights:
+            # An earlier view lacks the new layers and weights. It keeps the old variables, or it would compute a mix.
+            layer.lora_a, layer.lora_b, layer.settings = nnx.clone((layer.lora_a, layer.lora_b, layer.settings))
+        if base_weights:
+            layer.has_new_base = True
         layer.lora_a.set_value(a)
         layer.lora_b.set_value(b)
         layer.set_settings(settings)
@@ -87,6 +116,7 @@ def load_peft(
 
 
 def _stack_size(layers: Mapping[str, LoRALayer], slot: int | None, num_adapters: int | None) -> int | None:
+    """The `num_adapters` for new layers, which must agree with that of the layers that are there."""
     sizes = {layer.num_adapters for layer in layers.values()}
     if slot is None:
         if any(sizes) or num_adapters is not None:
@@ -123,8 +153,7 @@ def _group(tensors: Mapping[str, np.ndarray], config: PeftConfig) -> tuple[dict[
 
 def _adapters(view: PeftView, factors: Mapping[str, Pair], config: PeftConfig) -> dict[str, Adapter]:
     """The file's adapter for each path of the model, in the layer's shapes."""
-    fused_paths = {part: path for path in view.paths.values() for part in view.parts(path) if part not in view.paths}
-    adapters, parts, layers = {}, {}, adaptable(view.sites)
+    adapters, parts, layers, fused_paths = {}, {}, adaptable(view.sites), view.fused_paths
     for name, pair in factors.items():
         path = fused_paths[name] if name in fused_paths else view.path_of(name)
         if path not in layers:
@@ -154,18 +183,10 @@ def _is_head(view: PeftView, path: str, pair: Pair) -> bool:
     return DENSE_KEYS[0] in pair if is_either else path in view.heads and not isinstance(site.module, LoRAEmbed)
 
 
-def _wrap(view: PeftView, path: str, is_head: bool, lazy_head: bool, rank: int, options: dict[str, Any]) -> LoRALayer:
-    layer = wrap(path, view.sites[path].module, is_head, lazy_head, rank, **options)
-    if layer.dropout and not layer.num_adapters:
-        layer.dropout = LoadedDropout(layer.dropout.rate, int(jax.random.bits(options["rngs"]["dropout"]()) >> 1))
-    if layer.dropout:
-        layer.dropout.eval()
-    return layer
-
-
 def _new_values(
     layers: Mapping[str, LoRALayer], adapters: Mapping[str, Adapter], slot: int | None
 ) -> list[tuple[LoRALayer, Array, Array, np.ndarray]]:
+    """Each layer with its new `a`, `b` and settings. The factors are already on their devices."""
     by_layer: dict[int, Adapter] = {}
     for path, adapter in adapters.items():
         if not all(map(np.array_equal, by_layer.setdefault(id(layers[path]), adapter), adapter)):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
-# A `rename` from Tunix's Qwen, Llama and Gemma to the models of the same names in Transformers.
 TUNIX_NAMES: Mapping[str, str] = types.MappingProxyType({
     "embedder": "model.embed_tokens", "layers": "model.layers", "final_norm": "model.norm", "attn": "self_attn",
     "q_einsum": "q_proj", "attn_vec_einsum": "o_proj",
@@ -14,17 +13,15 @@ TUNIX_NAMES: Mapping[str, str] = types.MappingProxyType({
     "post_attention_norm": "post_attention_layernorm", "pre_ffw_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm", "_query_norm": "q_norm", "_key_norm": "k_norm",
 })  # fmt: skip
-FUSED = {"kv_einsum": ("k_proj", "v_proj"), "qkv_einsum": ("q_proj", "k_proj", "v_proj")}
+"""The `rename` that gives the layers of Tunix's Qwen, Llama and Gemma their names in Transformers.
 
-
-def parts_of(name: str) -> list[str]:
-    """The layers of PEFT's that a fused layer holds along its first output axis. Any other layer has none."""
-    parent, dot, last = name.rpartition(".")
-    return [parent + dot + part for part in FUSED.get(last, ())]
+Pass it as `rename=lora.TUNIX_NAMES` to `load_peft` and `save_peft`. It turns `layers.0.attn.q_einsum`, for example,
+into `model.layers.0.self_attn.q_proj`. Its names for Gemma's norms are those of Gemma 2 and 3.
+"""
 
 
 def renamed(path: str, rename: Rename) -> str:
-    """A mapping replaces whole parts of the path, in one pass, the longest run of parts first."""
+    """Applies `rename`. A mapping replaces whole parts of the path in one pass, and its longest match wins."""
     if callable(rename):
         return rename(path)
     parts, new, rules = path.split("."), [], rename or {}

@@ -32,17 +32,38 @@ def save_peft(
     base_model: str | None = None,
     task_type: str | None = "CAUSAL_LM",
 ) -> None:
-    """Writes `adapter_config.json` and `adapter_model.safetensors`. If it raises, the old files are still there.
+    """Saves the model's adapter as `adapter_config.json` and `adapter_model.safetensors`, which PEFT can load.
 
-    The adapters may be jlogp's or qwix's. If the process is killed, the folder loads as the old adapter or the new.
+    If this function raises, the folder's old files are still there. If the process is killed, the folder loads as the
+    old adapter or the new one, never as a mix. One process must be able to address all of the adapter's arrays.
 
     Args:
-        slot: Which adapter of a stack.
-        rename, vocab_size: As for `load_peft`.
-        modules_to_save: Modules whose own weights were trained too, by path or end of path. Base weights that
+        model: A model with jlogp's adapters, or one that `qwix.apply_lora_to_model` returned.
+        directory: The folder to write to. It is made if need be.
+        slot: The adapter to save, if the layers hold stacks.
+        rename: Gives the file's name for each path of the model, as for `load_peft`.
+        vocab_size: The number of tokens to save if the model's tables are padded, or their `jlogp.VocabLayout`.
+        modules_to_save: Paths, or parts of paths, of modules whose own weights were trained too. Base weights that
             `load_peft` put into the model are saved without being named.
-        fan_in_fan_out: The PyTorch model stores its dense weights `[in, out]`, as GPT-2 does.
-        base_model, task_type: For PEFT's `AutoPeftModel` classes.
+        fan_in_fan_out: Whether the PyTorch model stores its dense weights `[in, out]`, as GPT-2 does.
+        base_model: The base model's name on the Hugging Face hub, which PEFT's `AutoPeftModel` classes need.
+        task_type: PEFT's name for the kind of model.
+
+    Raises:
+        ValueError: If the model has no adapters, or `slot` is missing or out of range. Also if PEFT could not load all
+            that was trained: scanned layers, a `LoRAParam` of another library, or a quantised or fused base weight.
+        OSError: If the files cannot be written.
+
+    Examples:
+        >>> import os, tempfile
+        >>> from flax import nnx
+        >>> from jlogp import lora
+        >>> model = nnx.Sequential(nnx.Linear(4, 6, rngs=nnx.Rngs(0)))
+        >>> lora.apply_lora(model, rank=2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     lora.save_peft(model, folder)
+        ...     print(sorted(os.listdir(folder)))
+        ['adapter_config.json', 'adapter_model.safetensors']
     """
     view = PeftView(model, rename, vocab_size)
     layers, dropout = _adapters(model, view, slot)
@@ -66,6 +87,8 @@ def save_peft(
         modules_to_save=list({view.names[path]: None for (path, _), origin in origins.items() if origin.copied}),
         fan_in_fan_out=fan_in_fan_out or any(origin.transposed for origin in origins.values()),
     )
+    if lost := [name for name in settings if config.saves_whole(name)]:
+        raise ValueError(f"PEFT would ignore the adapter of {lost[0]}, since it matches one of modules_to_save too.")
     write_adapter(Path(directory).expanduser(), config.to_json(base_model, task_type), tensors)
 
 
@@ -97,14 +120,14 @@ def _adapters(model: nnx.Module, view: PeftView, slot: int | None) -> tuple[dict
 
 
 def _unpadded(adapter: Adapter) -> Adapter:
-    """Padding that is no longer zero, as after an optimiser that adds noise, counts as rank, at the same scale."""
+    """Drops a stack's padding. If an optimiser has made some of it non-zero, that part is kept as extra rank."""
     a, b, settings = adapter
     active = (a != 0).reshape(-1, len(b)).any(0) & (b != 0).reshape(len(b), -1).any(1)
     return with_rank(adapter, np.arange(max(int(settings[0]), int(np.flatnonzero(active).max(initial=-1)) + 1)))
 
 
 def _matching(view: PeftView, modules: str | Iterable[str]) -> set[str]:
-    """The paths of these modules and of those inside them, as far as they hold parameters."""
+    """The paths that hold parameters, among these modules and the modules inside them."""
     matched = set()
     for module in [modules] if isinstance(modules, str) else modules:
         if not (paths := {path for path in view.paths.values() if f".{module}." in f".{path}."}):

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -11,7 +11,8 @@ from flax import nnx
 from jlogp._logits.layout import VocabLayout
 from jlogp.lora import bases, tables
 from jlogp.lora.paths import Site, find_heads, has_head, near_names, sites_of
-from jlogp.lora.peft.names import Rename, parts_of, renamed
+from jlogp.lora.peft.fused import parts_of
+from jlogp.lora.peft.names import Rename, renamed
 from jlogp.lora.vocabulary import Vocabulary
 from jlogp.lora.weights import WEIGHT_NAMES, weight_name, weight_of
 
@@ -22,14 +23,18 @@ ORIGIN = "peft_origin"
 class Origin(NamedTuple):
     """Metadata of a base weight that came from an adapter's file, so that a save writes it back."""
 
-    copied: bool  # one of `modules_to_save`
-    transposed: bool  # stored `[in, out]`, as by GPT-2's Conv1D
-    untied: bool = False  # a copy of a weight that is tied in the base model
+    copied: bool  # It is one of `modules_to_save`.
+    transposed: bool  # The file stores it `[in, out]`, as GPT-2's Conv1D does.
+    untied: bool = False  # It is a copy of a weight that is tied in the base model.
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """How an array lies in the file: its axes in `order`, flattened to `shape`, with only the `tokens` of one axis."""
+    """How an array of the model is stored in the file.
+
+    Its axes are put in `order` and flattened to `shape`. If it has a padded vocabulary axis, only the rows `tokens` of
+    that axis are stored.
+    """
 
     model_shape: tuple[int, ...]
     order: tuple[int, ...]
@@ -44,24 +49,28 @@ class Form:
         return (*self.shape[: self.token_axis], len(self.tokens), *self.shape[self.token_axis + 1 :])
 
     def to_file(self, array: np.ndarray) -> np.ndarray:
-        flat = np.asarray(array).transpose(self.order).reshape(self.shape)
+        flat = self._flattened(array)
         return flat if self.tokens is None else flat.take(self.tokens, self.token_axis)
 
-    def from_file(self, key: str, tensor: np.ndarray) -> np.ndarray:
+    def from_file(self, key: str, tensor: np.ndarray, old: Any = None) -> np.ndarray:
+        """The file has no padding rows. They are taken from the model's `old` array if it is given, or else zero."""
         if tensor.shape != self.file_shape:
             raise ValueError(
                 f"{key} has shape {tensor.shape}, but the model and adapter_config.json imply {self.file_shape}. "
                 "Is it for another model? For a resized vocabulary, build the model at that size or give vocab_size."
             )
         if self.tokens is not None:
-            padded = np.zeros(self.shape, tensor.dtype)
+            padded = np.zeros(self.shape, tensor.dtype) if old is None else self._flattened(old).copy()
             padded.swapaxes(0, self.token_axis)[self.tokens] = tensor.swapaxes(0, self.token_axis)
             tensor = padded
         return tensor.reshape([self.model_shape[i] for i in self.order]).transpose(np.argsort(self.order).tolist())
 
+    def _flattened(self, array: Any) -> np.ndarray:
+        return np.asarray(array).transpose(self.order).reshape(self.shape)
+
 
 class PeftView:
-    """A model as PEFT's file sees it."""
+    """A model as PEFT's file sees it. A path is a module's place in the model, and a name its place in the file."""
 
     def __init__(self, model: nnx.Module, rename: Rename, vocab_size: int | VocabLayout | None):
         self.sites = sites_of(model)
@@ -72,12 +81,15 @@ class PeftView:
             base = self.sites[path].base
             if (parameters_of(base) or weight_name(base)) and self.paths.setdefault(name, path) != path:
                 raise ValueError(f"rename gives {self.paths[name]} and {path} the same name, {name}.")
+        self.fused_paths = {part: path for path in self.paths.values() for part in self.parts(path)}
         self.vocab_size = _layout_of(self.sites) if vocab_size is None else vocab_size
         self.vocab_rows = self._vocab_rows()
 
     def path_of(self, name: str) -> str:
         if name in self.paths:
             return self.paths[name]
+        if name in self.fused_paths:
+            raise ValueError(f"The file replaces the weight of {name}, which this model holds fused with others.")
         hint = "Pass rename= if the model calls it something else, such as jlogp.lora.TUNIX_NAMES."
         if name.endswith("lm_head") and not self.heads:
             hint = "For a tied head, give the model an `lm_head` that shares the embedding, such as a LoRAHead over it."
@@ -87,7 +99,7 @@ class PeftView:
         """The file's names for the parts of a fused layer, or none if the file has this layer whole."""
         base, parts = self.sites[path].base, parts_of(self.names[path])
         is_fused = bases.is_dense(base) and bases.axes_of(base).split(weight_of(base).shape)[2][:1] == (len(parts),)
-        return parts if is_fused else []
+        return parts if is_fused and self.paths.keys().isdisjoint(parts) else []
 
     def holders(self, variable: nnx.Variable) -> list[tuple[str, str]]:
         """The module paths and attributes that hold this variable: several if it is tied."""
@@ -95,7 +107,7 @@ class PeftView:
         return [(path, name) for path, module in modules for name, value in vars(module).items() if value is variable]
 
     def is_tied(self, path: str) -> bool:
-        """An embedding that has no head is taken to serve as one."""
+        """Whether the module shares a weight. An embedding counts as tied if the model has no other head for it."""
         base = self.sites[path].base
         if isinstance(base, nnx.Embed) and not has_head(self.sites, base):
             return weight_of(tables.head_of(self.sites[path].module)) is weight_of(base)
@@ -106,7 +118,7 @@ class PeftView:
             raise ValueError(f"{path} is a stack of scanned layers, which PEFT's files cannot describe.")
 
     def factor_forms(self, path: str, is_lookup: bool, rank: int, is_part: bool = False) -> tuple[Form, Form]:
-        """`a` is stored `[r, in]` and `b` `[out, r]`, whatever `fan_in_fan_out` says."""
+        """The forms of both factors. `a` is stored `[r, in]` and `b` `[out, r]`, whatever `fan_in_fan_out` says."""
         self.check_unscanned(path)
         base = self.sites[path].base
         _, inputs, outputs = bases.axes_of(base, is_head=not is_lookup).split(weight_of(base).shape)
@@ -133,7 +145,7 @@ class PeftView:
         return self._with_tokens(form) if path in self.heads or tables.is_table(base) else form
 
     def _with_tokens(self, form: Form, axis: int = 0) -> Form:
-        """A table of another size, such as one of positions, is left as it is."""
+        """Leaves out the padding of a vocabulary axis. A table of another size, such as one of positions, has none."""
         if form.shape[axis] not in self.vocab_rows:
             return form
         tokens = Vocabulary(self.vocab_size).rows_of_tokens(form.shape[axis])
