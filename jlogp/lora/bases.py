@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jlogp._logits.lazy import LazyLogits
-from jlogp.lora.factors import KERNEL, TIED_TABLE, WeightAxes
+from jlogp.lora.factors import KERNEL, WeightAxes
 from jlogp.lora.functional import head_logits
 from jlogp.lora.projection import TIED_HEAD, Projection, has_default_product, inherits
 from jlogp.lora.tables import attend, is_table
@@ -67,21 +67,20 @@ def call(layer: Any, *args: Any, **kwargs: Any) -> Array:
     return attend(layer, *args, **kwargs) if is_table(layer) else layer(*args, **kwargs)
 
 
-def product_of(layer: Any, input_ndim: int | None = None) -> Projection:
-    """The einsum that `call` computes."""
-    return TIED_HEAD if is_table(layer) else projection_of(layer, input_ndim)
-
-
 def is_dense(layer: Any) -> bool:
     try:
         projection_of(layer)
     except (TypeError, ValueError):
         return False
-    return True
+    return not is_table(layer)
 
 
 def projection_of(layer: Any, input_ndim: int | None = None) -> Projection:
-    """The einsum of a dense layer: one of Flax's, or a module like Gemma's with an `einsum_str` and a weight `w`."""
+    """The einsum that `call` computes. Raises unless the layer is a table, one of Flax's, or an einsum like Gemma's."""
+    if isinstance(layer, Wrapper):
+        raise TypeError(f"LoRADense wraps a plain layer, not {type(layer).__name__}.")
+    if is_table(layer):
+        return TIED_HEAD
     if isinstance(layer, nnx.Linear | MergedHead):
         return Projection("...a", "ab", "...b")
     if isinstance(layer, nnx.LinearGeneral):
@@ -89,16 +88,16 @@ def projection_of(layer: Any, input_ndim: int | None = None) -> Projection:
             raise ValueError("LoRA cannot adapt a LinearGeneral with a batch_axis.")
         contracted = layer.axis if input_ndim else range(len(layer.axis))
         return Projection.from_axes(contracted, input_ndim or len(layer.axis), len(layer.out_features))
-    is_plain_module = isinstance(layer, nnx.Module) and not isinstance(layer, Wrapper)
-    if is_plain_module and weight_name(layer) and isinstance(getattr(layer, "einsum_str", None), str):
-        return Projection.from_einsum(layer.einsum_str)
+    equation = getattr(layer, "einsum_str", None)
+    if isinstance(layer, nnx.Module) and weight_name(layer) and isinstance(equation, str):
+        return Projection.from_einsum(equation)
     raise TypeError(f"LoRADense wraps an nnx.Linear, LinearGeneral or Einsum, not {type(layer).__name__}.")
 
 
 def axes_of(layer: nnx.Module, *, is_head: bool = False) -> WeightAxes:
     """The roles of the weight's axes. Any extra ones come from building layers with `nnx.vmap`, to scan over them."""
-    layer, table = unwrapped(layer), TIED_TABLE if is_head else KERNEL
-    axes, shape = table if is_table(layer) else projection_of(layer).axes, weight_of(layer).shape
+    layer, shape = unwrapped(layer), weight_of(layer).shape
+    axes = KERNEL if is_table(layer) and not is_head else projection_of(layer).axes
     scanned = len(shape) - len(axes.inputs) - len(axes.outputs)
     if scanned and (own := _declared_shape(layer)) and shape[scanned:] != own:
         raise ValueError(f"Layers of shape {own} are stacked as {shape}, but LoRA needs the scanned axes first.")

@@ -15,6 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jlogp._base.axes import vary
+
 T = TypeVar("T")
 
 
@@ -49,8 +51,8 @@ def dropout_key(a: Array, b: Array) -> Array:
     A sum of integers is exact, so the key is the same on every device and when a layer is recomputed under `remat`.
     """
     bits = (lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float32), jnp.uint32) for x in (a, b))
-    checksum = sum(x.sum(dtype=jnp.uint32) for x in bits)
-    return jax.random.fold_in(jax.random.key(0), lax.psum(checksum, jax.sharding.get_abstract_mesh().manual_axes))
+    checksum, axes = sum(x.sum(dtype=jnp.uint32) for x in bits), jax.sharding.get_abstract_mesh().manual_axes
+    return jax.random.fold_in(jax.random.key(0), lax.psum(vary(checksum, axes), axes))
 
 
 @jax.jit

@@ -215,8 +215,9 @@ class LoRADense(LoRALayer):
     ):
         self.is_head = is_head
         base = tables.head_of(base) if is_head else base
-        if isinstance(base, Wrapper) or not (is_head and tables.is_table(base)):
-            bases.projection_of(base)  # This raises unless the base is a dense layer.
+        bases.projection_of(base)  # This raises unless the base is a dense layer or a table.
+        if tables.is_table(base) and not is_head:
+            raise TypeError(f"LoRADense wraps a dense layer, not {type(base).__name__}. Use LoRAEmbed, or is_head.")
         if isinstance(base, bases.MergedHead):
             raise TypeError("This head returns LazyLogits: wrap it in LoRAHead.")
         super().__init__(base, rank, **options)
@@ -245,7 +246,7 @@ class LoRADense(LoRALayer):
 
     def _projection(self, inputs: Array, /, *args: Any, einsum_str: str | None = None, **_: Any) -> Projection:
         """An `nnx.Einsum` may be given another equation at each call, which the adapter then has to follow."""
-        own = bases.product_of(self.base, inputs.ndim)
+        own = bases.projection_of(self.base, inputs.ndim)
         if not (isinstance(self.base, nnx.Einsum) and (equation := args[0] if args else einsum_str)):
             return own
         if (given := Projection.from_einsum(equation)).axes != own.axes:

@@ -77,7 +77,7 @@ def _check_mergeable(path: str, layer: LoRALayer) -> None:
         return
     # A subclass of a Flax layer is not tried, because its call may take arguments that change what it does.
     is_subclass = isinstance(base, bases.KNOWN) and not bases.has_known_call(base) and not tables.is_table(base)
-    if is_subclass or not probe.only_multiplies(base, bases.call, bases.product_of(base)):
+    if is_subclass or not probe.only_multiplies(base, bases.call, bases.projection_of(base)):
         raise TypeError(
             f"{path} cannot be merged: {type(base).__name__}'s own __call__ or product would act on the update too."
         )

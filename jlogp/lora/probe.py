@@ -49,9 +49,11 @@ def _multiplies(layer: nnx.Module, numbers: Array, call: Call, projection: Proje
     x = _repeated(values, tuple(sizes.get(axis, 1) for axis in projection.input.replace("...", "BT")))
     x = jnp.where(jnp.arange(x.size).reshape(x.shape) < 8, x, 0)
     actual, bias = (call(with_weight(layer, nnx.Param(w)), x) for w in (weight, jnp.zeros_like(weight)))
-    product = jnp.einsum(projection.equation, x, weight)
-    tolerance = max(jnp.finfo(y.dtype).eps for y in (actual, product)) * jnp.abs(product).max()
-    return jnp.array(actual.shape == product.shape and jnp.abs(actual - bias - product).max() <= 2 * tolerance)
+    product = jnp.einsum(projection.equation, x, weight, preferred_element_type=jnp.float32)
+    if actual.shape != product.shape:
+        return jnp.array(False)
+    # The layer may round the product to bfloat16, and round again when it adds the bias.
+    return jnp.all(jnp.abs(actual - (product + bias)) <= 2**-7 * (jnp.abs(product) + jnp.abs(bias)))
 
 
 def _outline(layer: nnx.Module, weight_ndim: int) -> tuple[Any, tuple]:

@@ -59,6 +59,7 @@ def side_by_side(x: Array, stack: Stack, ids: Array, precision: lax.PrecisionLik
     The adapters are laid side by side in one matrix that all tokens share, so `defer` can compute its columns a tile at
     a time. Every token then meets every adapter, so an adapter or a token that is not finite is set to zero first.
     """
+    assert stack.a is not None
     used = checked_lora(LoRAWeights(stack.a, stack.b, stack.scale, ids), x.shape[:-1], x.shape[-1], stack.b.shape[-1])
     stack = Stack(used.a, used.b, used.scale)  # With fewer ids than adapters, this holds only the chosen ones.
     ids, count = per_token(used.ids, x.shape[:-1])[..., None], len(stack.b)

@@ -68,6 +68,22 @@ def test_merge_refuses_an_einsum_that_would_change_the_update(fault):
         merge_lora(Holder(layer=LoRADense(base, 2)))
 
 
+@pytest.mark.parametrize(
+    ("product", "can_merge"),
+    [
+        (lambda x, w: (x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16) + 0.1).astype(jnp.float32), True),
+        (lambda x, w: x @ w.T, False),
+        (lambda x, w: 30 * jnp.tanh(x @ w / 30), False),
+        (lambda x, w: x @ (jnp.round(w / jnp.abs(w).max() * 127) * jnp.abs(w).max() / 127), False),
+    ],
+    ids=["mixed precision", "transposed", "capped", "int8"],
+)
+def test_merge_tries_a_modules_own_product(product, can_merge):
+    own = type("Own", (GemmaEinsum,), {"__call__": lambda self, x: product(x, self.w[...])})
+    with contextlib.nullcontext() if can_merge else pytest.raises(TypeError, match="cannot be merged"):
+        merge_lora(Holder(layer=LoRADense(own("btd,df->btf", (16, 16)), 2)))
+
+
 def test_dense_passes_on_call_arguments_attributes_and_dtype():
     layer = trained(LoRADense(nnx.Einsum("btd,df->btf", (4, 6), dtype=jnp.bfloat16, **INITS), 2))
     x = normal(1, 2, 3, 4)

@@ -131,6 +131,17 @@ def test_tokens_with_ids_of_their_own_stay_on_their_device(kind):
     assert_close(y, x @ kernel + bias + np.einsum("bt,btd,btdr,btrf->btf", ids >= 0, x, a[ids], b[ids]))
 
 
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_the_shards_of_a_layer_drop_the_same_inputs_inside_shard_map(check_vma):
+    """The two halves of `b` differ by a factor of 3, so their outputs do too if they use the same mask."""
+    layer = trained(LoRADense(linear(8, 4, use_bias=False), 2, dropout=0.5))
+    layer.base.kernel[...], layer.lora_b[:, 2:] = jnp.zeros((8, 4)), 3 * layer.lora_b[:, :2]
+    specs = jax.tree.map(lambda x: P(None, "tp") if x.shape[-1] == 4 else P(), layer)
+    options = {"in_specs": (specs, P("fsdp")), "out_specs": P("fsdp", "tp"), "check_vma": check_vma}
+    y = np.asarray(jax.jit(jax.shard_map(call, mesh=make_mesh(AxisType.Auto), **options))(layer, normal(1, 6, 8)))
+    assert_close(y[:, 2:], 3 * y[:, :2])
+
+
 def test_regrouping_traces_where_only_some_axes_are_manual():
     layer = LoRADense(linear(8, 6), 2, num_adapters=4)
     grad = jax.grad(lambda x, ids: layer(x, adapter_ids=ids).sum())

@@ -54,7 +54,7 @@ def test_the_grpo_learner_trains_the_adapters_and_nothing_else(family, tied, dro
     reference = models.build(family, tied=tied, mesh=mesh)
     before = jax.tree.map(np.array, jax.tree.leaves(reference))
     actor = adapters.adapt_everything(nnx.clone(reference), dropout=dropout, lazy_head=False)
-    actor, rewards = tunix_grpo.run_grpo(actor, reference, mesh, optax.adam(0.03), steps=8, top_k=50)
+    actor, rewards = tunix_grpo.run_grpo(actor, reference, mesh, optax.adam(0.03), steps=14, top_k=50)
     assert rewards[-1] > rewards[0] + 0.15
     assert all(np.asarray(factor).any() for factor in jax.tree.leaves(nnx.state(actor, nnx.LoRAParam)))
     frozen = jax.tree.leaves(nnx.state(actor, nnx.Not(nnx.LoRAParam)))

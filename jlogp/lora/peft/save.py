@@ -47,7 +47,7 @@ def save_peft(
             `load_peft` put into the model are saved without being named.
         fan_in_fan_out: Whether the PyTorch model stores its dense weights `[in, out]`, as GPT-2 does.
         base_model: The base model's name on the Hugging Face hub, which PEFT's `AutoPeftModel` classes need.
-        task_type: PEFT's name for the kind of model.
+        task_type: PEFT's name for the kind of model, or None for a PyTorch module that is not from Transformers.
 
     Raises:
         ValueError: If the model has no adapters, or `slot` is missing or out of range. Also if PEFT could not load all
