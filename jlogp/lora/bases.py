@@ -1,6 +1,7 @@
 """Dense layers and heads: which of them can take an adapter, what their axes are, and what a merged lazy head is."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -10,19 +11,18 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jlogp._logits.lazy import LazyLogits
-from jlogp.lora.factors import KERNEL, TIED_TABLE, WeightAxes
+from jlogp.lora.factors import KERNEL, WeightAxes
 from jlogp.lora.functional import head_logits
-from jlogp.lora.plain import own_step
-from jlogp.lora.projection import Projection
-from jlogp.lora.tables import is_table
+from jlogp.lora.projection import TIED_HEAD, Projection, has_default_product, inherits
+from jlogp.lora.tables import attend, is_table
 from jlogp.lora.vocabulary import Vocabulary
-from jlogp.lora.weights import Wrapper, is_quantised, unwrapped, weight_name, weight_of
+from jlogp.lora.weights import Wrapper, unwrapped, weight_name, weight_of
 
 
 class MergedHead(nnx.Module):
-    """A head that returns `LazyLogits` with the options of the `LoRAHead` that it replaces.
+    """What a `LoRAHead` becomes when it is merged. It still returns `LazyLogits`, with the same options.
 
-    It is no `nnx.Linear`, since a model may read such a layer's kernel itself and would then miss the options.
+    It is not an `nnx.Linear`, because a model may multiply by such a layer's kernel itself, and so miss the soft-cap.
     """
 
     def __init__(self, base: Any, kernel: nnx.Variable, softcap: float | None, vocabulary: Vocabulary):
@@ -41,22 +41,30 @@ class MergedHead(nnx.Module):
 
 
 class MergedLinear(MergedHead, nnx.Linear):  # type: ignore[misc]
-    """A merged head that has no options, so its kernel and bias say everything."""
+    """A merged head without options. It can be an `nnx.Linear`, since its kernel and bias alone give the logits."""
 
 
 Head = nnx.Linear | nnx.Embed | MergedHead
 KNOWN = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Embed, MergedHead)
 
 
-def why_not_lazy(base: Any) -> str | None:
-    """Why the weight and bias of this head do not give its logits, or None if they do."""
-    name = type(base).__name__
-    if not isinstance(base, Head):
-        return f"wraps an nnx.Linear or nnx.Embed, not {name}"
-    if is_quantised(base) or "qwix_path" in vars(base):
-        return f"reads its base's weight, and would skip the quantisation of this {name}, or what else qwix does to it"
-    own = own_step(base, "attend" if isinstance(base, nnx.Embed) else "__call__", KNOWN)
-    return own and f"reads its base's weight, and would skip {name}'s own {own}"
+def has_known_call(layer: nnx.Module) -> bool:
+    """Whether the method that multiplies by the weight is Flax's, and not that of a subclass or of another library."""
+    return isinstance(layer, KNOWN) and inherits(layer, "attend" if is_table(layer) else "__call__", KNOWN)
+
+
+def is_plain(layer: nnx.Module) -> bool:
+    """Whether the layer is known, without trying it, to do no more than multiply by its weight and add its bias."""
+    return has_known_call(layer) and has_default_product(layer) and not is_under_qwix(layer)
+
+
+def is_under_qwix(layer: nnx.Module) -> bool:
+    return "qwix_path" in vars(layer)
+
+
+def call(layer: Any, *args: Any, **kwargs: Any) -> Array:
+    """Calls a dense layer, or a table as the tied head that it also is."""
+    return attend(layer, *args, **kwargs) if is_table(layer) else layer(*args, **kwargs)
 
 
 def is_dense(layer: Any) -> bool:
@@ -64,11 +72,15 @@ def is_dense(layer: Any) -> bool:
         projection_of(layer)
     except (TypeError, ValueError):
         return False
-    return True
+    return not is_table(layer)
 
 
 def projection_of(layer: Any, input_ndim: int | None = None) -> Projection:
-    """Also reads the einsum modules of Gemma and Tunix, which hold an `einsum_str` and a weight `w`."""
+    """The einsum that `call` computes. Raises unless the layer is a table, one of Flax's, or an einsum like Gemma's."""
+    if isinstance(layer, Wrapper):
+        raise TypeError(f"LoRADense wraps a plain layer, not {type(layer).__name__}.")
+    if is_table(layer):
+        return TIED_HEAD
     if isinstance(layer, nnx.Linear | MergedHead):
         return Projection("...a", "ab", "...b")
     if isinstance(layer, nnx.LinearGeneral):
@@ -76,16 +88,16 @@ def projection_of(layer: Any, input_ndim: int | None = None) -> Projection:
             raise ValueError("LoRA cannot adapt a LinearGeneral with a batch_axis.")
         contracted = layer.axis if input_ndim else range(len(layer.axis))
         return Projection.from_axes(contracted, input_ndim or len(layer.axis), len(layer.out_features))
-    is_plain_module = isinstance(layer, nnx.Module) and not isinstance(layer, Wrapper)
-    if is_plain_module and weight_name(layer) and isinstance(getattr(layer, "einsum_str", None), str):
-        return Projection.from_einsum(layer.einsum_str)
+    equation = getattr(layer, "einsum_str", None)
+    if isinstance(layer, nnx.Module) and weight_name(layer) and isinstance(equation, str):
+        return Projection.from_einsum(equation)
     raise TypeError(f"LoRADense wraps an nnx.Linear, LinearGeneral or Einsum, not {type(layer).__name__}.")
 
 
 def axes_of(layer: nnx.Module, *, is_head: bool = False) -> WeightAxes:
-    """Axes beyond those that the layer knows of come from building layers with `nnx.vmap`, to scan over them."""
-    layer, table = unwrapped(layer), TIED_TABLE if is_head else KERNEL
-    axes, shape = table if is_table(layer) else projection_of(layer).axes, weight_of(layer).shape
+    """The roles of the weight's axes. Any extra ones come from building layers with `nnx.vmap`, to scan over them."""
+    layer, shape = unwrapped(layer), weight_of(layer).shape
+    axes = KERNEL if is_table(layer) and not is_head else projection_of(layer).axes
     scanned = len(shape) - len(axes.inputs) - len(axes.outputs)
     if scanned and (own := _declared_shape(layer)) and shape[scanned:] != own:
         raise ValueError(f"Layers of shape {own} are stacked as {shape}, but LoRA needs the scanned axes first.")
@@ -98,7 +110,9 @@ def columns_of(layer: nnx.Module) -> int:
 
 
 def head_weights(layer: Head) -> dict[str, Any]:
-    """The arguments of `lazy_logits` that this layer holds."""
+    """The arguments that describe this head to `lazy_logits`."""
+    if not is_plain(layer):
+        return {"head_fn": functools.partial(call, layer)}
     if isinstance(layer, nnx.Embed):
         return {"embedding": layer.embedding[...]}
     return {"kernel": layer.kernel[...], "bias": None if layer.bias is None else layer.bias[...]}
