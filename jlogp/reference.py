@@ -1,8 +1,10 @@
-"""Plain formulas on the full logits: slow, but differentiable to any order and in forward mode.
+"""The plain formulas on the full logits, for checking results and for second derivatives.
 
-Both are a `LogProbFunction`. A negative label gives 0 and no gradient. A label past the vocabulary raises
-`ValueError`, or gives NaN under `jit`.
+They hold the whole `[..., V]` array, so they are slow, but they can be differentiated to any order. Both are a
+`LogProbFunction`, and take none of the options of `token_logprobs`.
 """
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable
@@ -13,6 +15,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jlogp._base.axes import as_spec, automatic, mesh_of
+from jlogp._base.scopes import scoped
 from jlogp._base.shapes import check_shape, first_offender, integers, per_token, to_int32, where_rows
 from jlogp._logits.adapters import Adapter
 from jlogp._logits.head_fn import Function
@@ -22,9 +25,31 @@ from jlogp._logits.lazy import LazyLogits, Logits, as_head
 from jlogp._logits.tokens import explicit_layout, flatten_tokens, spread_tokens
 from jlogp._logits.traced import Traced
 
+__all__ = ["categorical_logprobs", "naive_logprobs"]
 
+
+@scoped
 def naive_logprobs(logits: Logits | ArrayLike, labels: ArrayLike) -> jax.Array:
-    """Log-softmax of `logits [..., V]`, then the entry at `labels [...]`."""
+    """Computes `log_softmax(logits)`, and reads the entry at each label.
+
+    Args:
+        logits: `[..., V]`, an array or a `LazyLogits`, which is computed whole.
+        labels: Token ids `[...]`. A negative label is ignored.
+
+    Returns:
+        Log-probs `[...]` in float32, or in float64 if an input is. An ignored token has 0, and no gradient.
+
+    Raises:
+        ValueError: If the shapes do not fit, or a label is past the vocabulary. Under `jit`, such a label gives NaN.
+        TypeError: If the logits are not floats, or the labels are not integers.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jlogp.reference import naive_logprobs
+        >>> print(jax.jit(jax.hessian(naive_logprobs))(jnp.zeros(2), 0))
+        [[-0.25  0.25]
+         [ 0.25 -0.25]]
+    """
 
     def gather(z: jax.Array, ids: jax.Array) -> jax.Array:
         return jnp.take_along_axis(jax.nn.log_softmax(z), ids[..., None], axis=-1)[..., 0]
@@ -32,11 +57,31 @@ def naive_logprobs(logits: Logits | ArrayLike, labels: ArrayLike) -> jax.Array:
     return _score(gather, logits, labels)
 
 
+@scoped
 def categorical_logprobs(logits: Logits | ArrayLike, labels: ArrayLike) -> jax.Array:
-    """Log-mass of `labels [...]` under the categorical distribution that `logits [..., V]` normalise to."""
+    """Normalises the logits as a categorical distribution does, and selects each label with a one-hot mask.
+
+    Args:
+        logits: `[..., V]`, an array or a `LazyLogits`, which is computed whole.
+        labels: Token ids `[...]`. A negative label is ignored.
+
+    Returns:
+        Log-probs `[...]` in float32, or in float64 if an input is. An ignored token has 0, and no gradient.
+
+    Raises:
+        ValueError: If the shapes do not fit, or a label is past the vocabulary. Under `jit`, such a label gives NaN.
+        TypeError: If the logits are not floats, or the labels are not integers.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jlogp.reference import categorical_logprobs
+        >>> print(jax.jit(categorical_logprobs)(jnp.zeros(4), 2).round(2))
+        -1.39
+    """
 
     def log_mass(z: jax.Array, ids: jax.Array) -> jax.Array:
-        z = z - jax.lax.stop_gradient(z.max(-1, keepdims=True))  # or a large common offset swallows the normaliser
+        # Without this shift, a large offset common to all logits would round the normaliser away.
+        z = z - jax.lax.stop_gradient(z.max(-1, keepdims=True))
         normalised = z - jax.nn.logsumexp(z, axis=-1, keepdims=True)
         return normalised.sum(-1, where=jax.nn.one_hot(ids, z.shape[-1], dtype=bool))
 
@@ -56,7 +101,7 @@ def _score(
     mesh, spec = mesh_of(head), as_spec(*explicit_layout(head)[0])
 
     def without_ignored_rows(head: Head, ids: jax.Array) -> Head:
-        """They may hold NaN, which would reach the head's gradient."""
+        """Ignored rows may hold NaN, which would reach the head's gradient, so they are overwritten."""
         spread = spread_tokens(head, ids.shape)
         return map_parts(lambda x, role: where_rows(ids >= 0, x, 1 if role.rank else 0) if role.tokens else x, spread)
 
@@ -72,7 +117,7 @@ def _score(
 
 
 def _full_logits(head: Head, dtype: jnp.dtype) -> jax.Array:
-    """By the formulas in the manual, and with none of the code that makes tiles."""
+    """Computes all logits by the formulas in the manual, independently of the code that makes tiles."""
     match head:
         case Given(array):
             return array.astype(dtype)

@@ -1,20 +1,28 @@
-"""Every `python` block of the manual runs, top to bottom, in one namespace for each page."""
+"""The manual's `python` blocks and the docstrings' examples run, and `help()` explains every public name."""
 
 import doctest
+import inspect
 import re
 import sys
 import types
+import typing
 from pathlib import Path
 
 import pytest
 
 import jlogp
-from jlogp import constrained, rl
+from jlogp import constrained, reference, rl, training
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]+)[^)]*\)")
+PUBLIC = {
+    f"{package.__name__}.{name}": getattr(package, name)
+    for package in (jlogp, constrained, reference, rl, training)
+    for name in package.__all__
+}
+CANNOT_RAISE = {"jlogp.training.initial_loss_scale"}
 
 
 @pytest.mark.parametrize(
@@ -35,12 +43,39 @@ def test_links_lead_to_files(page):
     assert [target for target in LINK.findall(prose) if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("package", [jlogp, constrained, rl], ids=lambda package: package.__name__)
-def test_docstring_examples_run(package):
-    finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
-    for name in package.__all__:
-        for example in finder.find(
-            public := getattr(package, name), name, globs=vars(sys.modules[public.__module__]).copy()
-        ):
-            runner.run(example)
-    assert runner.tries and not runner.failures
+def sections(public):
+    """The text under each heading of a Google-style docstring."""
+    _, *parts = re.split(r"^(\w+):\n", inspect.cleandoc(public.__doc__ or ""), flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def entries(section):
+    return re.findall(r"^ {4}\**(\w+): \S", section, re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_explains_its_arguments_result_and_errors(name):
+    public, found = PUBLIC[name], sections(PUBLIC[name])
+    assert ">>>" in found.get("Examples", "") or typing.is_typeddict(public)
+    if inspect.isfunction(public):
+        signature = inspect.signature(inspect.unwrap(public))
+        assert entries(found["Args"]) == list(signature.parameters)
+        assert "Returns" in found or signature.return_annotation in (None, "None")
+        assert "Raises" in found or name in CANNOT_RAISE
+    elif issubclass(public, tuple | dict):
+        assert entries(found["Attributes"]) == list(public.__annotations__)
+
+
+@pytest.mark.quick_compile
+@pytest.mark.parametrize("name", ["jlogp", *PUBLIC])
+def test_docstring_examples_run_with_only_their_own_imports(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner = doctest.DocTestRunner()
+    for example in doctest.DocTestFinder().find(PUBLIC.get(name, jlogp), name, globs={}):
+        runner.run(example)
+    assert not runner.failures
+
+
+@pytest.mark.parametrize("name", [name for name, public in PUBLIC.items() if "**options" in (public.__doc__ or "")])
+def test_help_lists_every_option_by_name(name):
+    assert jlogp.Options.__annotations__.keys() <= inspect.signature(PUBLIC[name]).parameters.keys()

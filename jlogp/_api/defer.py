@@ -1,4 +1,4 @@
-"""Lazy logits from any model."""
+"""Get lazy logits from any model, without changing the model."""
 
 import functools
 import math
@@ -16,27 +16,36 @@ from jlogp._logits.tracing import cut_head
 
 
 def defer(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that gives the result of `fn`, but with `LazyLogits` in place of its logits.
+    """Wraps a model so that it returns `LazyLogits` in place of its logits.
 
-    Each call traces `fn`, runs it as far as the head's matmul, and keeps the rest as a formula for one tile. The
-    values are those of the model's own logits, with its casts and roundings. Gradients reach the arguments and all
-    that `fn` closes over.
+    Each call traces `fn` and runs it up to the matmul of its output head. That matmul and whatever follows it, such as
+    a bias or a soft-cap, are kept as a formula that jlogp's functions evaluate one tile at a time. The values are those
+    of the model's own logits, with its casts and roundings. Gradients reach the arguments and everything that `fn`
+    closes over. Since tracing takes time, call the result inside your `jax.jit`.
 
     Args:
-        fn: A model or any other function. Its logits `[..., V]` are its result, or the first leaf of its result.
+        fn: An NNX or Equinox module, a Linen module's `apply`, or any other function. Its logits `[..., V]` must be its
+            result or the first pytree leaf of its result. If they come later, as in a dict whose keys sort otherwise,
+            wrap it in a function that returns them first.
 
     Returns:
-        A function with the same arguments. Calling it raises `ValueError`, with the name of the operation in the way,
-        if the logits cannot be computed a few columns at a time.
+        A function with the arguments of `fn`. It returns what `fn` does, except that the logits are a `LazyLogits`.
 
-    Example:
+    Raises:
+        ValueError: From the returned function, if the logits cannot be computed a few columns at a time, as when the
+            model ends in `log_softmax`. The message names the operation that is in the way.
+        TypeError: From the returned function, if the first leaf of the result is not a floating-point array.
+
+    Examples:
         >>> import jax.numpy as jnp, jlogp
-        >>> table = jnp.ones((1000, 8))
-        >>> model = lambda tokens: (jnp.tanh(table[tokens]) @ table.T, "cache")
-        >>> tokens = jnp.array([[4, 7, 2]])
+        >>> table, tokens = jnp.ones((1000, 8)), jnp.array([[4, 7, 2]])
+        >>> def model(tokens):
+        ...     return table[tokens] @ table.T, "cache"
         >>> logits, cache = jlogp.defer(model)(tokens)
-        >>> jlogp.token_logprobs(logits[:, :-1], tokens[:, 1:]).shape
-        (1, 2)
+        >>> logits.shape, cache
+        ((1, 3, 1000), 'cache')
+        >>> print(jlogp.token_logprobs(logits[:, :-1], tokens[:, 1:]).round(2))
+        [[-6.91 -6.91]]
     """
 
     @functools.wraps(fn, updated=())
@@ -56,7 +65,7 @@ def defer(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _AlreadyLazyError(Exception):
-    """Ends the trace of a function that needs no deferring, such as a model with a `LoRAHead`."""
+    """Stops the trace of a function that returns `LazyLogits` by itself, such as a model with a `LoRAHead`."""
 
 
 def _unless_lazy(result: Any) -> Any:
@@ -66,9 +75,10 @@ def _unless_lazy(result: Any) -> Any:
 
 
 def _shown_axes(cutter: Cutter, call: ModuleCall) -> tuple[Axes, Axes]:
-    """The mesh axes that split the vocabulary, and those that split the other dimensions of the largest weight.
+    """Returns the mesh axes that split the vocabulary, and those that split the largest weight's other dimensions.
 
-    A sharding constraint, a weight's placement or its annotation may show them.
+    Auto axes are not part of an array's type, so they are read from a sharding constraint in the model, from the
+    sharding of a concrete weight, or from the annotation of an NNX variable.
     """
     vocab, depth = list(cutter.constraints), []
     for value, view in sorted(cutter.leaves, key=lambda leaf: -math.prod(leaf[0].shape)):

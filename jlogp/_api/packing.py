@@ -4,6 +4,8 @@ The last axis is time. By default `segment_ids` number a row's sequences from 1 
 attention mask is also valid as `segment_ids`. With any other `padding_id`, sequences are numbered from 0.
 """
 
+from __future__ import annotations
+
 import functools
 import operator
 from collections.abc import Callable
@@ -15,33 +17,41 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jlogp._base.axes import automatic, explicit_axes, mesh_of
+from jlogp._base.scopes import scoped
 from jlogp._base.shapes import as_array, check_shape, first_offender, integers, result_dtype, to_int32
 
 IGNORED_LABEL = -100
 INVALID = 2**31 - 1  # Integers have no NaN. This one is past every vocabulary, so as a label it gives a NaN log-prob.
-FEW_SEGMENTS = 4  # Up to here, a masked sum for each segment is as fast on a CPU as one scatter.
+FEW_SEGMENTS = 4  # With at most this many segments, a masked sum for each is as fast on a CPU as one scatter.
 
 
+@scoped
 def next_token_labels(
     tokens: ArrayLike, *, mask: ArrayLike | None = None, segment_ids: ArrayLike | None = None, padding_id: int = 0
 ) -> Array:
-    """The token that each position predicts, or -100 where there is none, so that logits need no shifting.
+    """Makes the labels for next-token prediction, with the same shape as the tokens.
+
+    Position `t` gets token `t + 1`, so the logits need no slicing. A position with nothing to predict gets -100, which
+    every function of logits ignores.
 
     Args:
-        tokens: Ids `[..., T]`.
-        mask: `[..., T]`, non-zero on the tokens to be predicted, such as a completion. It is shifted with them.
-        segment_ids: `[..., T]`. No label crosses from one sequence to the next, or into or out of padding.
-        padding_id: The segment id of padding. Pass -1 if sequences are numbered from 0.
+        tokens: Token ids `[..., T]`.
+        mask: `[..., T]`, non-zero on the tokens that are to be predicted, such as a completion's. It is shifted along
+            with the tokens, so do not pass it to `token_logprobs` again. The shifted mask is `labels >= 0`.
+        segment_ids: `[..., T]`, the number of the sequence that each token belongs to. No label then crosses from one
+            sequence to the next, or into or out of padding. An attention mask is valid here too.
+        padding_id: The segment id that marks padding. By default it is 0 and sequences are numbered from 1. If yours
+            are numbered from 0, pass the id of your padding, usually -1.
 
     Returns:
-        int32 labels `[..., T]`. If a traced segment id is negative and is not `padding_id`, every label of its row is
-        `2**31 - 1`, whose log-prob is NaN.
+        int32 labels `[..., T]`. Under `jit`, a row with a negative segment id other than `padding_id` gets `2**31 - 1`
+        throughout, a label whose log-prob is NaN.
 
     Raises:
-        ValueError: If the shapes differ, or a concrete segment id is negative and is not `padding_id`.
+        ValueError: If the shapes differ, or a segment id is negative and is not `padding_id`.
         TypeError: If the ids are not integers, or `padding_id` is traced.
 
-    Example:
+    Examples:
         >>> import jlogp
         >>> jlogp.next_token_labels([10, 11, 12, 20, 21], segment_ids=[1, 1, 1, 2, 2]).tolist()
         [11, 12, -100, 21, -100]
@@ -66,22 +76,24 @@ def _labels(padding_id: int, tokens: Array, mask: Array | None, segment_ids: Arr
     return jnp.where(misnumbered_rows(segment_ids, padding_id), INVALID, jnp.where(live, labels, IGNORED_LABEL))
 
 
+@scoped
 def reset_position_ids(segment_ids: ArrayLike, *, padding_id: int = 0) -> Array:
-    """Positions that count from 0 in each sequence.
+    """Makes position ids that count from 0 in each sequence of a packed or padded row.
 
     Args:
-        segment_ids: `[..., T]`.
-        padding_id: The segment id of padding. Pass -1 if sequences are numbered from 0.
+        segment_ids: `[..., T]`, the number of the sequence that each token belongs to. An attention mask is valid here
+            too.
+        padding_id: The segment id that marks padding. Pass -1 if sequences are numbered from 0.
 
     Returns:
-        Integer positions `[..., T]`, with 0 on padding. If a traced segment id is negative and is not `padding_id`,
-        every position of its row is `2**31 - 1`.
+        Integer positions `[..., T]`, with 0 on padding. Under `jit`, a row with a negative segment id other than
+        `padding_id` gets `2**31 - 1` throughout.
 
     Raises:
-        ValueError: If a concrete segment id is negative and is not `padding_id`.
+        ValueError: If a segment id is negative and is not `padding_id`.
         TypeError: If the ids are not integers, or `padding_id` is traced.
 
-    Example:
+    Examples:
         >>> import jlogp
         >>> jlogp.reset_position_ids([0, 0, 0, 1, 1, -1], padding_id=-1).tolist()
         [0, 1, 2, 0, 1, 0]
@@ -97,8 +109,9 @@ def _positions(padding_id: int, segment_ids: Array) -> Array:
     return jnp.where(misnumbered_rows(segment_ids, padding_id), INVALID, positions)
 
 
+@scoped
 def segment_ids_from_positions(position_ids: ArrayLike, *, mask: ArrayLike | None = None, padding_id: int = 0) -> Array:
-    """Segment ids for a packed row that is described by its position ids alone.
+    """Makes segment ids for a packed row that is described by its position ids alone.
 
     A new sequence starts at each token whose position is no higher than that of the real token before it.
 
@@ -116,7 +129,7 @@ def segment_ids_from_positions(position_ids: ArrayLike, *, mask: ArrayLike | Non
         ValueError: If the shapes differ, or `padding_id` is positive.
         TypeError: If the positions are not integers, or `padding_id` is traced.
 
-    Example:
+    Examples:
         >>> import jlogp
         >>> jlogp.segment_ids_from_positions([0, 1, 2, 0, 1, 0], mask=[1, 1, 1, 1, 1, 0]).tolist()
         [1, 1, 1, 2, 2, 0]
@@ -139,24 +152,25 @@ def _segments(padding_id: int, positions: Array, mask: Array | None) -> Array:
     return jnp.where(real, starts.cumsum(-1, dtype=jnp.int32) - 1 + _first_id(padding_id), padding_id)
 
 
+@scoped
 def sum_per_segment(values: ArrayLike, segment_ids: ArrayLike, num_segments: int, *, padding_id: int = 0) -> Array:
-    """The sum of `values` over each sequence of a row. Padding is left out, whatever it holds.
+    """Sums `values` over each sequence of a packed row. Padding is left out, whatever it holds.
 
     Args:
-        values: `[..., T]`.
-        segment_ids: `[..., T]`.
-        num_segments: The most sequences in a row.
-        padding_id: The segment id of padding. Pass -1 if sequences are numbered from 0.
+        values: `[..., T]`, such as per-token log-probs.
+        segment_ids: `[..., T]`, the number of the sequence that each token belongs to.
+        num_segments: The largest number of sequences in a row. It sets a shape, so under `jit` it must be static.
+        padding_id: The segment id that marks padding. Pass -1 if sequences are numbered from 0.
 
     Returns:
         `[..., num_segments]` in f32, or f64 for f64 values. Entry `i` is segment `i + 1` if `padding_id` is 0, and
-        segment `i` otherwise. A traced id that is neither padding nor has an entry makes its row NaN.
+        segment `i` otherwise. Under `jit`, an id that is out of range makes its row NaN.
 
     Raises:
-        ValueError: If the shapes differ, or a concrete id is neither padding nor has an entry.
+        ValueError: If the shapes differ, or an id other than `padding_id` is negative or needs more segments.
         TypeError: If the ids are not integers, or `num_segments` or `padding_id` is traced.
 
-    Example:
+    Examples:
         >>> import jlogp
         >>> jlogp.sum_per_segment([1.0, 2.0, 4.0, 8.0], [1, 1, 2, 0], 2).tolist()
         [3.0, 4.0]
@@ -174,7 +188,7 @@ def _sum_per_segment(values: Array, segment_ids: Array, count: int, padding_id: 
     entries = jnp.where(padding, -1, segment_ids.astype(int) - _first_id(padding_id))
 
     def masked() -> Array:
-        """Unlike a scatter, it is repeatable on a GPU, and follows any sharding of its inputs."""
+        """Unlike a scatter, a masked sum is deterministic on a GPU and accepts any sharding of its inputs."""
         return jnp.where(jax.nn.one_hot(entries, count, dtype=bool), values[..., None], 0).sum(-2)
 
     can_scatter = count > FEW_SEGMENTS and not mesh_of((values, entries)).explicit_axes
@@ -184,12 +198,12 @@ def _sum_per_segment(values: Array, segment_ids: Array, count: int, padding_id: 
 
 
 def sequence_totals(values: Array, segment_ids: Array | None) -> Array:
-    """`[..., T]`: for each token, the sum of `values` over the tokens of its row that have its segment id."""
+    """Returns, for each token of `values [..., T]`, the sum over the tokens of its row that share its segment id."""
     if segment_ids is None:
         return jnp.zeros_like(values) + values.sum(-1, keepdims=True)
 
     def totals(values: Array, ids: Array) -> Array:
-        # An id may be any number, but its rank in the row is below T.
+        # Ids may be arbitrarily large, so they are replaced by their ranks in the row, which are below T.
         ranks = jnp.vectorize(jnp.searchsorted, signature="(t),(t)->(t)")(jnp.sort(ids, stable=False), ids)
         return jnp.take_along_axis(_scatter_sums(values, ranks, ids.shape[-1]), ranks, -1)
 
@@ -202,14 +216,14 @@ def _scatter_sums(values: Array, entries: Array, count: int) -> Array:
 
 
 def is_padding(segment_ids: Any, padding_id: int) -> Any:
-    """Where the ids, in NumPy or JAX, are `padding_id`. An id that their dtype cannot hold does not wrap round."""
+    """Compares NumPy or JAX ids with `padding_id`, which must not wrap round if their dtype cannot hold it."""
     ids = segment_ids.astype("int8") if segment_ids.dtype == bool else segment_ids
     fits = jnp.iinfo(ids.dtype).min <= padding_id <= jnp.iinfo(ids.dtype).max
     return ids == padding_id if fits else ids != ids
 
 
 def misnumbered_rows(segment_ids: Array, padding_id: int) -> Array:
-    """`[..., 1]`: the rows with a negative id other than `padding_id`, which shows that they are numbered otherwise."""
+    """Marks, as `[..., 1]`, the rows with a negative id other than `padding_id`. They follow another convention."""
     return ((segment_ids.astype(int) < 0) & ~is_padding(segment_ids, padding_id)).any(-1, keepdims=True)
 
 
@@ -243,7 +257,7 @@ def _first_id(padding_id: int) -> int:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _along_time(fn: Callable[..., Array], padding_id: int, *arrays: Any) -> Array:
-    """`fn(padding_id, *arrays)`, also where an Explicit mesh axis splits time, which JAX would refuse to shift."""
+    """Calls `fn(padding_id, *arrays)`, even if an Explicit mesh axis splits time, along which JAX refuses to shift."""
     if split := [x for x in arrays if x is not None and x.ndim and explicit_axes(x, -1)]:
         spec = jax.typeof(split[0]).sharding.spec
         return automatic(functools.partial(fn, padding_id), mesh_of(split), spec, *arrays)

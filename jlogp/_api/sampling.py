@@ -1,5 +1,7 @@
 """Draw tokens, and keep what a trainer needs to score them under the same distribution."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import operator
@@ -14,7 +16,9 @@ from jax.typing import ArrayLike
 
 from jlogp._api.call import Call, Options, checked_call
 from jlogp._api.filters import CANDIDATES, NO_LIMIT, Filters
+from jlogp._api.keywords import lists_options, with_defaults
 from jlogp._api.top import best_of, candidates
+from jlogp._base.scopes import scoped
 from jlogp._base.shapes import as_array, check_per_token, integers, to_int32
 from jlogp._logits.layout import VocabLayout
 from jlogp._logits.lazy import Logits
@@ -27,9 +31,20 @@ from jlogp._sweep.sweeper import Sweeper
 
 
 class Sample(NamedTuple):
-    """Drawn tokens, their log-probs under the distribution that they were drawn from, and that one's support.
+    """The result of `sample_tokens`.
 
-    `support` is `[..., K]` ids, best first and then -1, or None if nothing was filtered. Pass it on as `support=`.
+    Attributes:
+        tokens: The drawn token ids `[...]`, in int32.
+        logprobs: Their log-probs `[...]` under the distribution that they were drawn from, after the temperature and
+            the filters.
+        support: The ids `[..., K]` that passed the filters, best first and then -1. It is None if no filter was given.
+            Pass it to `token_logprobs` as `support=` to score the tokens under the same distribution.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jlogp
+        >>> sample = jlogp.sample_tokens(jax.random.key(0), jnp.array([0.0, 30.0, 1.0]), top_k=2)
+        >>> print(sample.tokens, sample.support)
+        1 [1 2]
     """
 
     tokens: Array
@@ -37,6 +52,8 @@ class Sample(NamedTuple):
     support: Array | None
 
 
+@lists_options
+@scoped
 def sample_tokens(
     key: Array,
     logits: Logits | ArrayLike,
@@ -46,29 +63,39 @@ def sample_tokens(
     min_p: ArrayLike | None = None,
     **options: Unpack[Options],
 ) -> Sample:
-    """Draw one token for each row: apply the temperature, `top_k`, `top_p` and `min_p`, and normalise what is left.
+    """Draws one token from each row of logits.
 
-    Each of the four is a scalar, or has a value for each sequence or token. Temperature 0 is greedy, and such a row
-    reports its log-prob and support at temperature 1. Of tokens with equal logits, the lowest id ranks first.
+    It applies the temperature, `top_k`, `top_p` and `min_p` in that order, and draws from what is left. Each of the
+    four is a scalar, or has one value for each sequence or token. A row with temperature 0 is greedy, and reports its
+    log-prob and support at temperature 1. Of tokens with equal logits, the lowest id ranks first.
 
     Args:
-        key: One PRNG key.
-        logits: `[..., V]`, an array or `LazyLogits`.
-        top_k: Keep this many of the likeliest tokens; 0 or less keeps all. A Python integer is the width of `support`,
-            so a new one compiles again. With any other filters `support` is as wide as V, and costs nothing under
-            `jit` unless it is read.
-        top_p: Keep the fewest likeliest tokens whose probability reaches this.
-        min_p: Keep the tokens that have at least this share of the likeliest one's probability.
-        **options: Those of every function of logits, such as `temperature` and `allowed`.
+        key: One PRNG key for the whole batch.
+        logits: `[..., V]`, an array or a `LazyLogits`. To continue a text, pass those of its last position.
+        top_k: Keep this many of the likeliest tokens; 0 or less keeps them all. A Python integer sets the width of the
+            returned `support`, so a new value compiles again. With any other filters `support` is `V` wide, which under
+            `jit` costs nothing unless it is used.
+        top_p: Keep the fewest likeliest tokens whose total probability reaches this. It is above 0 and at most 1.
+        min_p: Keep the tokens that are at least this fraction as likely as the likeliest one. It is from 0 to 1.
+        **options: `temperature`, `allowed` and the other keywords that `jlogp.Options` explains.
 
     Returns:
-        `Sample(tokens [...], logprobs [...], support)`. A row in which no token is possible has a NaN log-prob and
-        its lowest allowed token, or -1 if it allows none.
+        A `Sample` of `tokens [...]`, their `logprobs [...]` and the `support`. A masked row has zeros. A row in which
+        no token is possible has a NaN log-prob and its lowest allowed token, or -1 if it allows none.
 
     Raises:
-        ValueError: If a known `top_p` is outside (0, 1], a `min_p` outside [0, 1], or a temperature negative.
+        ValueError: If `top_p`, `min_p` or an option has the wrong shape or is out of range. Under `jit`, a bad value
+            gives a NaN log-prob.
+        TypeError: If the logits are not floats, `top_k` is not an integer, or a keyword is unknown.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, jlogp
+        >>> logits = jnp.log(jnp.array([0.05, 0.75, 0.2]))
+        >>> sample = jlogp.sample_tokens(jax.random.key(0), logits, temperature=0)
+        >>> print(sample.tokens, sample.logprobs.round(2))
+        1 -0.29
     """
-    call = checked_call(options, logits=logits)
+    call = checked_call(with_defaults(**options), logits=logits)
     width = operator.index(top_k) if isinstance(top_k, int | np.integer) else None
     filters = Filters(
         None if top_k is None or width is not None else _checked(call, "top_k", integers("top_k", top_k)),
@@ -90,6 +117,7 @@ def sample_tokens(
 
 
 def _checked(call: Call, name: str, x: Any, off: Any = None, is_valid: Any = None, rule: str = "") -> Any:
+    """Checks a filter's shape and values. Returns None if it is absent, or is the number `off` that disables it."""
     if x is None or (isinstance(x, int | float) and x == off):
         return None
     array = as_array(x)
@@ -102,7 +130,8 @@ def _checked(call: Call, name: str, x: Any, off: Any = None, is_valid: Any = Non
 def _sample(sweeper: Sweeper, draw: Any, *settings: int) -> Sample:
     filters, allowed = sweeper.tokens.extras, sweeper.tokens.allowed
     filters = filters._replace(top_k=jax.tree.map(to_int32, filters.top_k))
-    noise = sweeper.gather(sweeper.tokens.noise)[:, :3]  # The first shard's, should the keys differ.
+    # All shards must draw alike, so they use the first one's random numbers even if their keys differ.
+    noise = sweeper.gather(sweeper.tokens.noise)[:, :3]
     sweeper = dataclasses.replace(sweeper, tokens=sweeper.tokens._replace(extras=filters, noise=noise))
     tokens, logprobs, support = draw(sweeper, *settings)
     lowest = 0 if allowed is None else allowed.first()
@@ -111,7 +140,7 @@ def _sample(sweeper: Sweeper, draw: Any, *settings: int) -> Sample:
 
 
 def _unfiltered(sweeper: Sweeper) -> Sample:
-    """Each shard draws one of its tokens, and then a shard is drawn by its mass."""
+    """Samples with no filter: each shard draws one of its tokens, and then a shard is drawn by its probability."""
     local, logits, choice = sweeper.choose(_Draw(), 1)
     masses = sweeper.gather(jnp.logaddexp(logits, (local.peak + jnp.log(local.total))[:, None]))
     winner = _invert(jax.nn.softmax(lax.stop_gradient(masses)), sweeper.tokens.noise[:, 2])
@@ -128,6 +157,8 @@ def _unless_greedy(filters: Filters, drawn: Array, likeliest: Callable[[], Array
 
 @dataclasses.dataclass(frozen=True)
 class _Draw:
+    """A `Chooser` that draws one of the device's columns in each row."""
+
     copies = 1
 
     def __call__(self, logits: Array, tile: Batch) -> Choice:
@@ -142,11 +173,12 @@ class _Draw:
 
 
 def _among_the_best(sweeper: Sweeper, k: int) -> Sample:
+    """Samples when `top_k` is a Python integer: finds the best `k` tokens, then filters and draws among those."""
     rest, logits, ids = candidates(sweeper, k)
     best, ids = best_of(sweeper, logits, ids, k)
     logits = jnp.take_along_axis(logits, best, axis=1)
     kept = sweeper.tokens.extras.keep(lax.stop_gradient(logits)) | jnp.isnan(logits) | ~sweeper.tokens.live[:, None]
-    # A NaN that was not among the best must still show.
+    # A NaN logit outside the best k has made `rest.total` NaN, and must make the log-prob NaN too.
     logprobs = normalise(
         jnp.where(kept, logits, -jnp.inf) + jnp.where(jnp.isnan(rest.total), jnp.nan, 0)[:, None]
     ).logprobs
@@ -156,20 +188,23 @@ def _among_the_best(sweeper: Sweeper, k: int) -> Sample:
 
 
 def _after_a_search(sweeper: Sweeper) -> Sample:
-    """Any number of tokens may pass, so the filters become a cutoff. The support is a sweep of its own."""
+    """Samples when any number of tokens may pass the filters, by searching each row for the lowest logit to keep.
+
+    The support is listed by a second sweep, so that `jit` can drop that work if the caller does not use it.
+    """
     how = type(sweeper), sweeper.spec, 2 * sweeper.shards
     local, logit, choice = sweeper.choose(_DrawAboveCutoff(*how), 1)
     logprobs = normalise(sweeper.sum(logit), sweeper.merge(local)).logprobs[:, 0]
     with_cutoff = dataclasses.replace(sweeper, tokens=sweeper.tokens._replace(extras=choice.cutoff))
     support = with_cutoff.choose(_ListSupport(*how), 1, constant=True)[2].notes
-    # Every shard has found the same, and the sum of the first one's is typed so.
+    # Every shard has the same results. Summing the first shard's alone makes JAX type them as replicated.
     tokens, support = sweeper.sum(jax.tree.map(lambda x: jnp.where(sweeper.offset == 0, x, 0), (choice.notes, support)))
     return Sample(tokens, logprobs, support)
 
 
 @dataclasses.dataclass(frozen=True)
 class _WholeRows:
-    """A chooser that sees all shards' columns, in token order, so that nothing it does depends on the mesh."""
+    """A `Chooser` that gathers the columns of all shards in token order, so its choice does not depend on the mesh."""
 
     kind: type[Sweeper]
     spec: Spec
@@ -182,6 +217,8 @@ class _WholeRows:
 
 
 class _DrawAboveCutoff(_WholeRows):
+    """Finds where the filters cut each row off, and draws one of the tokens that they keep."""
+
     def __call__(self, logits: Array, tile: Batch) -> Choice:
         z = self.in_token_order(logits, tile)
         cutoff, ids = tile.tokens.extras.cutoff(z).with_margin(z), jnp.arange(z.shape[1])[None]
@@ -196,6 +233,8 @@ class _DrawAboveCutoff(_WholeRows):
 
 
 class _ListSupport(_WholeRows):
+    """Lists the tokens that a known cutoff keeps, best first. It sorts whole rows only if some row keeps very many."""
+
     def __call__(self, logits: Array, tile: Batch) -> Choice:
         z = self.in_token_order(logits, tile)
         z = jnp.where(tile.tokens.extras.drops(z, jnp.arange(z.shape[1])[None]), -jnp.inf, z)
@@ -213,7 +252,7 @@ class _ListSupport(_WholeRows):
 
 
 def _draw_or_take(z: Array, tokens: Tokens, likeliest: Callable[[], Array]) -> Array:
-    """`[R, 1]`. The pass that finds the likeliest columns runs only for a block with a greedy row."""
+    """Draws a column `[R, 1]` in each row, or takes the likeliest in a greedy row. That search runs only if needed."""
     drawn, filters = _draw_column(z, tokens.noise)[:, 0], tokens.extras
     if filters.is_greedy is not None:
         drawn = lax.cond(filters.is_greedy.any(), lambda x: _unless_greedy(filters, x, likeliest), lambda x: x, drawn)
@@ -225,7 +264,10 @@ def _at(index: Array, x: Array) -> Array:
 
 
 def _draw_column(z: Array, uniforms: Array) -> Array:
-    """`[R, 1]`: draw a group of about `sqrt(V)` columns, then a column. Two random numbers a row, and short sums."""
+    """Draws a column `[R, 1]` in each row: first a group of about `sqrt(V)` columns, then a column of that group.
+
+    This needs only two random numbers for each row, and keeps the cumulative sums short and therefore accurate.
+    """
     width = 1 << int(math.log2(z.shape[1]) / 2)
     peak = jnp.maximum(z.max(axis=1), jnp.finfo(z.dtype).min)[:, None]
     group = _invert(reduce_groups(jnp.exp(z - peak), width, lax.add, 0), uniforms[:, 0])
@@ -234,7 +276,7 @@ def _draw_column(z: Array, uniforms: Array) -> Array:
 
 
 def _invert(masses: Array, uniform: Array) -> Array:
-    """The last place with mass that starts at or before `uniform` of the whole: never one with no mass."""
+    """Samples by inverting the cumulative sum of `masses`. Even with rounding, it never picks a place with no mass."""
     ends = jnp.cumsum(masses, axis=1)
     starts = jnp.pad(ends[:, :-1], ((0, 0), (1, 0)))
     reached = (masses > 0) & (starts <= uniform[:, None] * ends[:, -1:])

@@ -1,1 +1,1 @@
-"""What every layer needs of JAX: shape checks, mesh axes, and traced functions."""
+"""Helpers that every layer uses: argument checks, mesh axes, and tools for reading and rebuilding jaxprs."""

@@ -1,4 +1,4 @@
-"""What arrays and the context tell of the mesh."""
+"""Find the mesh of a call, and work with its three kinds of axes: Auto, Explicit and Manual."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable
@@ -14,21 +14,23 @@ T = TypeVar("T")
 
 
 def as_axes(names: Hashable) -> Axes:
+    """Converts None, one axis name or a sequence of names into a tuple of names."""
     return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)
 
 
 def mesh_of(tree: Any) -> AbstractMesh:
-    """The mesh in context, or else the one that an array lies on. Empty if there is neither."""
+    """Returns the mesh in context, or else the one that an array of `tree` lies on. It is empty if there is neither."""
     context = jax.sharding.get_abstract_mesh()
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
     return next((mesh for mesh in meshes if not mesh.empty), context) if context.empty else context
 
 
 def free_axes(mesh: AbstractMesh) -> Axes:
-    """The axes that no `shard_map` has taken, nor a `vmap` over a sharded dimension."""
+    """Returns the axes left for our `shard_map`: those not taken by an outer one, or by `vmap` over a sharded axis."""
     taken: list[Hashable] = []
     if mesh.explicit_axes:
-        # By default `shard_map` takes the axes that `vmap` has left. The extra axis ensures that there is one.
+        # No public function says which axes `vmap` has taken, but by default `shard_map` takes all the others, so we
+        # trace one and see which become Manual. The extra axis ensures that it has at least one to take.
         probe = AbstractMesh((*mesh.axis_sizes, 1), (*mesh.axis_names, "jlogp_probe"))
         record = lambda: taken.extend(jax.sharding.get_abstract_mesh().manual_axes)  # noqa: E731
         with jax.sharding.use_abstract_mesh(probe):
@@ -41,22 +43,26 @@ def axes_size(mesh: AbstractMesh, axes: Axes) -> int:
 
 
 def is_unchecked(axes: Axes) -> bool:
-    """Whether these manual axes belong to `pmap` or `check_vma=False`, where types do not show what is replicated."""
+    """Whether these Manual axes belong to `pmap` or `check_vma=False`, under which JAX does not track replication."""
     return bool(axes) and not varying_axes(lax.axis_index(axes))
 
 
 def explicit_axes(x: Any, dimension: int, without: Axes = ()) -> Axes:
-    """The Explicit axes that split a dimension. Auto ones do not show in an array's type."""
+    """Returns the Explicit axes that split a dimension of `x`. Auto axes are not part of an array's type."""
     spec = (*jax.typeof(x).sharding.spec, *[None] * x.ndim)
     return tuple(axis for axis in as_axes(spec[dimension % x.ndim]) if axis not in without)
 
 
 def as_spec(*dimensions: Axes) -> P:
+    """Makes a `PartitionSpec` from a tuple of axes for each dimension."""
     return P(*(axes or None for axes in dimensions))
 
 
 def automatic(fn: Callable[..., T], mesh: AbstractMesh, out_spec: P, *args: Any) -> T:
-    """`fn(*args)` with Explicit axes left to the compiler, as Auto ones are, and its results sharded as `out_spec`."""
+    """Calls `fn(*args)` with Explicit axes treated as Auto ones, and shards its results as `out_spec`.
+
+    Many operations raise on Explicit axes unless they are told their result's sharding. Here the compiler infers it.
+    """
     if mesh.empty:
         return fn(*args)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -66,11 +72,12 @@ def automatic(fn: Callable[..., T], mesh: AbstractMesh, out_spec: P, *args: Any)
 
 
 def varying_axes(tree: Any) -> frozenset[Hashable]:
+    """Returns the Manual axes over which JAX's types say that some leaf may differ between devices."""
     return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
 
 
 def vary(tree: T, axes: Iterable[Hashable]) -> T:
-    """Mark every leaf as varying over `axes`. This is free, and its transpose is a `psum`."""
+    """Types every leaf as varying over `axes`. That costs nothing in the forward pass, and a `psum` in the backward."""
 
     def mark(x: jax.Array) -> jax.Array:
         missing = tuple(sorted(set(axes) - varying_axes(x), key=str))

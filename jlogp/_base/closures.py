@@ -1,4 +1,4 @@
-"""A Python function as a pytree: the arrays that it closes over are the leaves, so `jit` and `grad` can reach them."""
+"""Turn a Python function into a pytree whose leaves are the arrays it closes over, so `jit` and `grad` reach them."""
 
 import dataclasses
 import weakref
@@ -15,7 +15,7 @@ from jlogp._base.shapes import is_float
 
 
 class Program:
-    """A traced function. Two that do the same steps are equal, so a new lambda does not cause a new compilation."""
+    """A traced function. Programs with the same equations are equal, so a new lambda does not compile again."""
 
     def __init__(self, jaxpr: Any, results: Any):
         self.jaxpr = jaxpr
@@ -37,6 +37,8 @@ class Program:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Closure:
+    """A callable pytree: a static `program`, and the arrays that the original function `captured`."""
+
     captured: list[Array]
     program: Program = dataclasses.field(metadata={"static": True})
 
@@ -45,10 +47,10 @@ class Closure:
 
 
 def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
-    """Trace `fn` for arguments of these types. Also returns the types of its results.
+    """Traces `fn` for arguments of these types. Returns it as a `Closure`, and the types of its results.
 
-    Unlike `jax.closure_convert`, this traces anew each time, and lifts out concrete arrays and Python floats too. A
-    module's parameters or a coefficient may have changed since the last call, and that must not compile anything.
+    Unlike `jax.closure_convert`, this traces again at every call, and also turns concrete arrays and Python floats into
+    leaves. A module's parameters or a coefficient can then change between calls without causing a new compilation.
     """
     traced, results = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
     atoms = [*(atom for eqn in traced.jaxpr.eqns for atom in eqn.invars), *traced.jaxpr.outvars]
@@ -59,7 +61,7 @@ def close(fn: Callable[..., Any], *args: Any) -> tuple[Closure, Any]:
         scope.consts = consts
         return scope.run(args, literal=lambda atom: lifted.get(id(atom), atom.val))[0]
 
-    # Again, with all of those as arguments, so that a cached program does not keep old parameters alive.
+    # Trace again with the arrays and floats as arguments, so that a cached program does not keep old parameters alive.
     values: list[Any] = [np.asarray(atom.val, atom.aval.dtype) for atom in numbers.values()]
     lifted = jax.make_jaxpr(evaluate)(list(traced.consts), values, jax.tree.leaves(args))
     return Closure([*traced.consts, *values], Program(lifted.jaxpr, results)), results
@@ -72,7 +74,10 @@ _STRUCTURES: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
 def structure(jaxpr: Any, with_rules: bool = True) -> Any:
-    """A value that is equal for jaxprs that do the same and, `with_rules`, have the same derivatives."""
+    """Returns a value that compares equal for jaxprs that compute the same, whichever trace they came from.
+
+    If `with_rules` is set, their custom derivative rules must be the same too.
+    """
     if with_rules and jaxpr in _STRUCTURES:
         return _STRUCTURES[jaxpr]
     numbers: dict[Any, Any] = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
@@ -102,7 +107,8 @@ def _parameters(eqn: JaxprEqn, with_rules: bool) -> Any:
     is_custom = eqn.primitive.name == "custom_jvp_call"
     left_out = () if with_rules and not is_custom else _DERIVATIVE_RULES
     parameters = {key: comparable(x, with_rules) for key, x in eqn.params.items() if key not in left_out}
-    # The rule is a new Python function at every trace, so what it does is compared. It may call its own function.
+    # A `custom_jvp`'s rule is a new Python function in every trace, so its jaxpr is compared instead. Rules inside that
+    # jaxpr are left out, because a rule that calls its own function would recurse for ever.
     return parameters, with_rules and is_custom and comparable(linearised(eqn), False)
 
 

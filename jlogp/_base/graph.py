@@ -1,4 +1,4 @@
-"""A traced function as a graph: walk back from a result, through nested calls, and read any value on the way."""
+"""View a jaxpr as a graph: walk back from a result, through nested calls, and evaluate any value on the way."""
 
 import dataclasses
 import functools
@@ -7,23 +7,25 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from jlogp._base.shapes import is_float
 
-# Calls that only group equations, so that their bodies mean the same when they are inlined.
+# These calls only group equations, so inlining their bodies does not change what is computed.
 PLAIN_CALLS = frozenset({"jit", "closed_call", "remat2"})
 
 
 def bind(eqn: JaxprEqn, *args: Any) -> list:
-    """Run one equation."""
-    with eqn.ctx.manager:
+    """Runs one equation. It keeps its named scopes and source lines, so a profile still shows the model's layers."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
         results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
 def linearised(eqn: JaxprEqn) -> Any:
-    """The jaxpr of an equation's JVP. It takes the equation's inputs, then the tangents of the floating-point ones."""
+    """Traces an equation's JVP. The jaxpr takes the equation's inputs, then the tangents of the floating-point ones."""
     types = [atom.aval for atom in eqn.invars]
     floats = [i for i, aval in enumerate(types) if is_float(aval)]
 
@@ -38,9 +40,9 @@ def linearised(eqn: JaxprEqn) -> Any:
 
 
 class Scope:
-    """One call of a jaxpr: the whole function, or the body of the equation `call` in `parent`.
+    """One call of a jaxpr: the whole function, or the body of the equation `call` in the scope `parent`.
 
-    A walk goes inside the primitives that are named in `calls`.
+    A walk through the graph enters the bodies of the primitives that `calls` names, and treats others as opaque.
     """
 
     def __init__(
@@ -63,7 +65,7 @@ class Scope:
         return [self.value(atom) for atom in self.jaxpr.outvars]
 
     def value(self, atom: Any) -> "Value":
-        """A body's parameter is the same value as the argument that its caller passed."""
+        """Returns the `Value` of a variable or literal. A body's parameter resolves to the argument of its caller."""
         if self.parent and self.call and not isinstance(atom, Literal) and atom in self.jaxpr.invars:
             return self.parent.value(self.call.invars[self.jaxpr.invars.index(atom)])
         return Value(self, id(atom), atom)
@@ -75,7 +77,7 @@ class Scope:
     def run(
         self, args: Sequence[Any], wanted: Sequence["Value"] = (), literal: Callable[[Any], Any] = lambda x: x.val
     ) -> tuple[list, list]:
-        """Run every equation. Returns the outputs, and the `wanted` values, which may lie inside nested calls."""
+        """Runs every equation. Returns the outputs and the `wanted` values, which may lie inside nested calls."""
         env = dict(zip([*self.jaxpr.constvars, *self.jaxpr.invars], [*self.consts, *args], strict=True))
         found: dict[Value, Any] = {}
 
@@ -97,7 +99,7 @@ class Scope:
 
     @property
     def is_jitted(self) -> bool:
-        """Whether a `jit` of the whole function holds this scope. That of a `jax.numpy` function has few equations."""
+        """Whether this scope is inside a `jit` of the user's. Those of `jax.numpy` have only a few equations."""
         if self.parent is None or self.call is None:
             return False
         return (self.call.primitive.name == "jit" and len(self.jaxpr.eqns) > 3) or self.parent.is_jitted
@@ -124,12 +126,12 @@ class Value:
 
     @property
     def eqn(self) -> JaxprEqn | None:
-        """The equation that gives it. None for an input or a constant."""
+        """The equation that computes this value, or None for an input or a constant."""
         return None if isinstance(self.atom, Literal) else self.scope.producers.get(self.atom)
 
     @property
     def constant(self) -> Any:
-        """The array or number that it is, if the function closed over one; else None."""
+        """This value's array if it is a literal or the function closed over it, and otherwise None."""
         if isinstance(self.atom, Literal):
             return np.asarray(self.atom.val, self.dtype)
         return dict(zip(self.scope.jaxpr.constvars, self.scope.consts, strict=True)).get(self.atom)
@@ -139,13 +141,13 @@ class Value:
         return [self.scope.value(atom) for atom in self.eqn.invars] if self.eqn else []
 
     def inlined(self) -> "Value":
-        """The same value inside the calls that return it."""
+        """Follows the result of a call into the call's body, to the equation that really computes it."""
         if (eqn := self.eqn) is None or eqn.primitive.name not in self.scope.calls:
             return self
         return self.scope.body(eqn).outputs[eqn.outvars.index(self.atom)].inlined()
 
     def ancestors(self) -> set["Value"]:
-        """Itself and all that it is computed from."""
+        """Returns this value and every value that it is computed from."""
         seen, stack = set(), [self]
         while stack:
             if (value := stack.pop().inlined()) not in seen:

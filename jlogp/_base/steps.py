@@ -1,4 +1,7 @@
-"""Part of a traced function, rebuilt as steps that run on arrays of any size: a block of tokens, or a tile."""
+"""Rebuild part of a jaxpr as steps that run on arrays of any size, such as a block of tokens or a tile of logits.
+
+A jaxpr has its shapes fixed. Steps keep only the operations, and take their shapes from their inputs.
+"""
 
 import dataclasses
 import functools
@@ -24,14 +27,15 @@ ELEMENTWISE = frozenset(
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
 
-# A hashable function of its operands and of `wide`. If `wide` is a dtype, narrower floats are held in it and rounded
-# where the traced function rounded them. Values are then unchanged, while derivatives are never rounded.
+# An op is a hashable function `op(operands, wide)`. If `wide` is None, it computes in the dtypes that were traced. If
+# it is a dtype such as float32, narrower floats are held in that dtype, and are rounded wherever the traced function
+# rounded them. The values are then the same, but derivatives are never rounded.
 Op = Callable[[Sequence[Array], Any], Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Steps:
-    """Each step is an op with the numbers of its operands' steps, or else the number of an input."""
+    """A small hashable program. A step is an op with the indices of its operands' steps, or the index of an input."""
 
     steps: tuple[tuple[Op | int, tuple[int, ...]], ...]
     outputs: tuple[int, ...]
@@ -46,7 +50,7 @@ class Steps:
 
 
 class Builder:
-    """Collects steps, and the values that become their inputs."""
+    """Collects steps without duplicates, and numbers the values that become their inputs."""
 
     def __init__(self, inputs: Sequence[Hashable] = ()):
         self.inputs: dict[Any, int] = {key: i for i, key in enumerate(inputs)}
@@ -63,7 +67,7 @@ class Builder:
 
 
 def elementwise_op(eqn: Any) -> Op | None:
-    """The equation as an op, or None unless each element of its result comes from the same element of each operand."""
+    """Converts an equation to an op. Returns None unless the equation is elementwise."""
     if eqn is None or len(eqn.outvars) != 1:
         return None
     if eqn.primitive.name in IDENTITIES:
@@ -79,7 +83,7 @@ def elementwise_op(eqn: Any) -> Op | None:
 
 
 def peel(result: Value) -> tuple[Steps, list[Value]]:
-    """The elementwise steps that end in `result`, as far back as they go, and the values that they start from."""
+    """Walks back from `result` through elementwise operations. Returns them as steps, with their input values."""
     builder = Builder()
 
     @functools.cache
@@ -92,7 +96,7 @@ def peel(result: Value) -> tuple[Steps, list[Value]]:
 
 
 def _whole(jaxpr: Any) -> Steps | None:
-    """A function that is elementwise throughout, as steps. Derivative rules inside it are dropped."""
+    """Converts a whole jaxpr to steps, without its derivative rules. Returns None unless all of it is elementwise."""
     scope = Scope(jaxpr, calls=PLAIN_CALLS | {"custom_jvp_call"})
     builder = Builder(scope.inputs)
     count = len(builder.inputs)
@@ -166,17 +170,18 @@ class _Custom:
 
 
 def _aligned(operands: Sequence[Array], wide: Any) -> list[Array]:
-    """Operands as a primitive needs them: of one shape, and varying over the same mesh axes."""
+    """Gives operands one shape and the same varying mesh axes, as a primitive requires."""
     operands = [x.astype(wide) if wide is not None and is_float(x) else x for x in operands]
     return vary(list(jnp.broadcast_arrays(*operands)), varying_axes(operands))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def rounded(x: Array, dtype: Any) -> Array:
-    """`x` rounded to the precision of `dtype` but still in its own, with the derivative of the identity."""
+    """Rounds `x` to the precision of `dtype` without changing its dtype. The derivative is that of the identity."""
     if jnp.dtype(dtype).itemsize >= x.dtype.itemsize:
         return x
-    # XLA may drop a pair of casts but never `reduce_precision`, which in turn has no subnormal numbers.
+    # XLA may drop a pair of casts, but never `reduce_precision`. That one flushes subnormal numbers to zero, so it
+    # suits only bfloat16, which has the range of float32.
     return lax.reduce_precision(x, 8, 7) if dtype == jnp.bfloat16 else x.astype(dtype).astype(x.dtype)
 
 

@@ -1,1 +1,1 @@
-"""Logits that have not been computed: heads, and the layout of a vocabulary."""
+"""Logits that have not been computed yet: the heads that describe them, and the layout of a padded vocabulary."""

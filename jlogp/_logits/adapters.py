@@ -1,4 +1,6 @@
-"""A low-rank update to the head."""
+"""A low-rank (LoRA) update to the head."""
+
+from __future__ import annotations
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -13,19 +15,29 @@ from jlogp._base.axes import automatic, mesh_of
 from jlogp._base.shapes import Shape, as_array, check_per_token, check_shape, floats, integers, to_int32, where_rows
 from jlogp._logits.heads import STATIC, Matmul, Role
 
-BLOCK = 2048  # Rows that are widened at a time.
+BLOCK = 2048  # The hidden states are cast to float32 this many rows at a time.
 
 
 class LoRAWeights(NamedTuple):
-    """Adds `scale * hidden @ a @ b` to the logits, without forming `a @ b`.
+    """A LoRA adapter on the head, for `lazy_logits(..., lora=...)`.
+
+    It adds `scale * hidden @ a @ b` to the logits without forming `a @ b`. With a stack of `n` adapters, each sequence
+    or token can use a different one. `lazy_logits` checks the shapes.
 
     Attributes:
-        a: `[D, r]`, or `[n, D, r]` for a stack of `n` adapters.
-        b: `[r, V]`, or `[n, r, V]`.
-        scale: A scalar, or `[n]`.
-        adapter_ids: Which adapter to use: a scalar, one for each sequence or one for each token. Negative means
-            none. A stack needs them.
-        inputs: `[..., D]`, what `a` multiplies if not the hidden states themselves: those after dropout, say.
+        a: The first factor `[D, r]`, or `[n, D, r]` for a stack.
+        b: The second factor `[r, V]`, or `[n, r, V]` for a stack.
+        scale: A scalar, usually `alpha / r`, or `[n]` for a stack.
+        adapter_ids: Which adapter to use, as a scalar or with one id for each sequence or token. A negative id means no
+            adapter. A stack requires them.
+        inputs: What `a` multiplies, `[..., D]`, if that is not the hidden states. Use it for LoRA's dropout.
+
+    Examples:
+        >>> import jax.numpy as jnp, jlogp
+        >>> stack = jlogp.LoRAWeights(jnp.ones((2, 4, 1)), jnp.ones((2, 1, 3)), jnp.array([0.5, 2.0]), [1, -1])
+        >>> logits = jlogp.lazy_logits(jnp.ones((2, 4)), kernel=jnp.zeros((4, 3)), lora=stack)
+        >>> logits.materialize().tolist()
+        [[8.0, 8.0, 8.0], [0.0, 0.0, 0.0]]
     """
 
     a: Array
@@ -38,26 +50,28 @@ class LoRAWeights(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Adapter:
-    """Checked `LoRAWeights`, as part of a head. If `inputs` is None, they are the hidden states of the head's base."""
+    """`LoRAWeights` that have been checked, as part of a head. If `inputs` is None, the hidden states are used."""
 
     a: Any
     b: Any
     scale: Any
     ids: Any
     inputs: Any
-    ranks: tuple[int, int] = dataclasses.field(metadata=STATIC)  # Of each factor, and of the scale.
+    # How many axes the factors have, and how many the scale has.
+    ranks: tuple[int, int] = dataclasses.field(metadata=STATIC)
     slots: int = dataclasses.field(metadata=STATIC)  # How many adapters the caller's stack has.
 
-    def roles(self) -> "Adapter":
+    def roles(self) -> Adapter:
         rank, scale = self.ranks
         shared = Role(False, rank), Role(False, rank, -1), Role(False, scale)
         return Adapter(*shared, Role(True, 0), Role(True, 1), self.ranks, self.slots)
 
-    def only_chosen(self) -> "Adapter":
-        """A tile pays for every adapter of its stack, so with fewer ids than adapters, stack one for each id."""
+    def only_chosen(self) -> Adapter:
+        """Keeps one adapter for each id if there are fewer ids than adapters, since a tile pays for the whole stack."""
         if self.a.ndim == 2 or not 0 < self.ids.size < self.slots:
             return self
-        xp: Any = np if isinstance(self.ids, np.ndarray) else jnp  # A bad id that is known must stay known.
+        # NumPy ids must stay concrete, so that a bad one can still raise.
+        xp: Any = np if isinstance(self.ids, np.ndarray) else jnp
         ids = self.ids if xp is np else to_int32(self.ids)
         places = xp.where((ids >= 0) & (ids < self.slots), np.arange(ids.size, dtype=np.int32).reshape(ids.shape), ids)
         a, b, scale = (_take(x, ids) if x.ndim else x for x in (self.a, self.b, self.scale))
@@ -71,19 +85,22 @@ class Adapter:
         return (is_spoilt[None] & self._choices()).any(axis=1)
 
     def as_matmul(self, inputs: Array, values: Array | None, live: Array, dtype: Any) -> Matmul:
-        """`[N, n * r]` scaled activations, zero for the adapters that a token does not use, and `[n * r, V]`.
+        """Expresses the update as one matmul, of activations `[N, n * r]` by the stacked `b`, `[n * r, V]`.
 
-        With `values`, `inputs` are their wide stand-in, and only the derivative of the result is right.
+        The activations are `scale * inputs @ a`, and are zero for the adapters that a token does not use.
+
+        If `values` is given, it holds the real inputs, and `inputs` is the float32 stand-in through which they get
+        their gradient. Only the derivative of the result is then meaningful.
         """
         a, b, scale = self._stacked()
-        if self.ids is not None:  # Tokens that do not use an adapter multiply it by zero, which a NaN would survive.
+        if self.ids is not None:  # Tokens that do not use an adapter multiply it by zero, which would not remove a NaN.
             a, b, scale = (jnp.where(jnp.isfinite(x), x, 0) for x in (a, b, scale))
         a = scale.astype(dtype)[:, None, None] * a.astype(dtype)
 
         def project(x: Array, live: Array, a: Array) -> Array:
             return jnp.einsum("...d,ndr->...nr", where_rows(live, x, 0).astype(dtype), a)
 
-        # In blocks, so that neither this nor the gradient of `a` holds a wide copy of the inputs.
+        # Working in blocks keeps this product and the gradient of `a` from holding a float32 copy of all inputs.
         rows = inputs if values is None else lax.stop_gradient(values), live
         one = jax.checkpoint(lambda row: project(row[0], row[1], a), prevent_cse=False)
         low_rank = project(*rows, a) if len(live) <= BLOCK else lax.map(one, rows, batch_size=BLOCK)

@@ -1,4 +1,4 @@
-"""A head that is any function of the hidden states."""
+"""A head that is given as an arbitrary function of the hidden states: the `head_fn` of `lazy_logits`."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -22,7 +22,11 @@ from jlogp._logits.tracing import cut_head
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Function(Head):
-    """A `head_fn` that was traced for one row. No sweep takes it, since it has no columns to slice."""
+    """A `head_fn` that has been traced for one row.
+
+    It has no columns to slice, so no sweep can take it. Before a sweep, `cut_if_possible` turns it into a `Traced`
+    head, or else `_mesh/blocks.py` runs it on blocks of rows.
+    """
 
     hidden: Any
     closure: Closure
@@ -33,7 +37,7 @@ class Function(Head):
         return Function(Role(True, 1), Closure(captured, self.closure.program), self.row)
 
     def finish(self, products: Sequence[Array], dtype: Any) -> Array:
-        """It takes any number of token axes, and runs with the mesh's own axis types, as it was traced."""
+        """Applies the function over any number of token axes, under the mesh axis types that it was traced with."""
         hidden, mesh, rows = self.hidden, mesh_of(self), lambda x: self.closure(x[None])[0]
         for _ in hidden.shape[:-1]:
             rows = jax.vmap(rows)
@@ -43,8 +47,9 @@ class Function(Head):
             return rows(vary(hidden, varying_axes(self)))
 
     def without_ignored_rows(self, live: Array) -> "Function":
-        """An ignored row may hold NaN. Ones replace it, since zeros are a singular point of a norm."""
-        # The function was traced for the mesh axes that its own arrays vary over, and must not meet any other.
+        """Replaces ignored rows, which may hold NaN, by ones. Zeros would make the gradient of a norm NaN."""
+        # The function's input may vary only over the mesh axes that it was traced with. If the mask varies over others,
+        # a row is kept when any of those devices needs it.
         if others := tuple(sorted(varying_axes(live) - varying_axes(self), key=str)):
             live = lax.pmax(live.astype(jnp.int32), others) > 0
         clear = lambda x, live: where_rows(per_token(live, x.shape[:-1]), x, 1)  # noqa: E731
@@ -62,10 +67,14 @@ class Function(Head):
 
 
 def function_head(head_fn: Callable[[Array], Array], hidden: Array) -> Head:
-    """A `Function` if `head_fn` treats each row alone. Otherwise it is cut now, so that the rest runs on all rows."""
+    """Makes the head for a `head_fn`.
+
+    A function that treats each row alone becomes a `Function`. One that does not, as with dropout, is cut at its matmul
+    right away, so that the part before the matmul runs once on all rows.
+    """
     call, width, dtype = ModuleCall(head_fn), hidden.shape[-1], jax.typeof(hidden).dtype
     if getattr(getattr(head_fn, "__self__", head_fn), "is_initializing", bool)():
-        head_fn(jnp.zeros((1, width), dtype))  # A Linen module makes its parameters.
+        head_fn(jnp.zeros((1, width), dtype))  # This lets a Linen module create its parameters outside our trace.
 
     def trace(rows: int, varying: frozenset) -> Any:
         mesh = mesh_of(hidden)
@@ -81,6 +90,7 @@ def function_head(head_fn: Callable[[Array], Array], hidden: Array) -> Head:
     if not hasattr(result, "shape") or not is_float(result):
         raise TypeError(f"head_fn must return one floating-point array, but returns {result}")
     check_shape("head_fn's result", result, (1, None), f"it was given one row, of shape {(1, width)}")
+    # Trace it again for a number of rows that no other axis has. That shows whether it mixes rows, or uses their count.
     sizes = [n for x in (hidden, result, *closure.captured) for n in x.shape[-2:]]
     rows = next((n for n in PROBE_ROWS if all(size % n for size in sizes)), PROBE_ROWS[0])
     probe, _ = trace(rows, axes)
@@ -108,7 +118,7 @@ def function_head(head_fn: Callable[[Array], Array], hidden: Array) -> Head:
 
 
 def cut_if_possible(head: Head, live: Array) -> Head:
-    """The head with its `Function`, if it has one, as a formula for a tile. It stays as it is if there is none."""
+    """Turns the head's `Function` into a formula for one tile. Returns `head` if it has none, or it cannot be cut."""
     if not isinstance(function := innermost(head), Function):
         return head
     mesh, function = mesh_of(head), function.without_ignored_rows(live)

@@ -1,4 +1,4 @@
-"""Where each token's column lies in a vocabulary that is padded and split into shards."""
+"""Say which token each column holds, in a vocabulary that is padded and split into shards."""
 
 import dataclasses
 import functools
@@ -13,18 +13,33 @@ PADDING_MULTIPLE = 64
 
 @dataclasses.dataclass(frozen=True)
 class VocabLayout:
-    """vLLM's layout: each shard holds its part of the base tokens, then its part of the added ones, each padded.
+    """The column order of a head whose shards are padded as vLLM pads them.
 
-    The base tokens are padded at their end to a multiple of 64 and of `num_shards`, and split evenly. The added
-    tokens, whose ids follow the base ones, are padded to fill the rest of `padded_size` and split likewise. Where a
-    given `padded_size` has no room for that, each kind is padded to a multiple of `num_shards` alone, and the spare
-    columns end each shard.
+    Each shard holds its share of the base tokens, padding, its share of the added tokens, and more padding, so a
+    column's index is not its token's id. Pass the layout as `vocab_size`. Labels and returned ids are then token ids,
+    and padding gets no probability. If your head is padded only at its end, pass a plain integer instead.
+
+    The base tokens are padded at their end to a multiple of 64 and of `num_shards`, and split evenly. The added tokens
+    are padded to fill the rest of `padded_size`, and split likewise. If a given `padded_size` has no room for that,
+    each kind is padded only to a multiple of `num_shards`, and the spare columns come last in each shard.
 
     Args:
-        base_size: Tokens of the base model.
-        added_size: Tokens added to it.
-        num_shards: Devices that share the vocabulary.
-        padded_size: Columns on all shards together. By default the added tokens are padded as the base ones are.
+        base_size: The number of tokens of the base model.
+        added_size: The number of tokens that were added to it. Their ids follow those of the base tokens.
+        num_shards: The number of devices that share the vocabulary.
+        padded_size: The number of columns on all shards together. By default the added tokens are padded as the base
+            tokens are.
+
+    Raises:
+        ValueError: If a size is too small, or `padded_size` is not a multiple of `num_shards`.
+
+    Examples:
+        >>> import jlogp
+        >>> layout = jlogp.VocabLayout(4, 2, num_shards=2, padded_size=8)
+        >>> layout.token_ids.tolist()
+        [0, 1, 4, -1, 2, 3, 5, -1]
+        >>> layout.sharded_to_full.tolist()
+        [0, 1, 4, 5, 2, 6, 3, 7]
     """
 
     base_size: int
@@ -49,17 +64,18 @@ class VocabLayout:
 
     @property
     def size(self) -> int:
-        """How many tokens there are."""
+        """The number of real tokens, base and added."""
         return self.base_size + self.added_size
 
     @property
     def columns(self) -> int:
+        """The number of columns on all shards together, padding included."""
         assert self.padded_size is not None
         return operator.index(self.padded_size)
 
     @functools.cached_property
     def token_ids(self) -> NDArray[np.int32]:
-        """`[padded_size]`: the token in each column, shard after shard; -1 for padding."""
+        """The token id in each column, `[padded_size]`, shard after shard. Padding has -1."""
         base = _round_up(self.base_size, self._multiple)
         added = self.columns - base
         if added < self.added_size:
@@ -70,7 +86,7 @@ class VocabLayout:
 
     @functools.cached_property
     def sharded_to_full(self) -> NDArray[np.int32]:
-        """`[padded_size]`: `gathered[..., sharded_to_full]` is in token order, with the padding last."""
+        """The column of each token, `[padded_size]`, followed by the padding columns."""
         return _frozen(np.argsort(np.where(self.token_ids < 0, self.size, self.token_ids), kind="stable"))
 
     @property
@@ -89,7 +105,7 @@ def _frozen(array: NDArray) -> NDArray[np.int32]:
 
 
 def token_count(vocab_size: int | VocabLayout | None, columns: int) -> int:
-    """How many of `columns` are tokens."""
+    """Returns how many of the `columns` hold tokens, after checking that `vocab_size` fits them."""
     if isinstance(vocab_size, VocabLayout):
         if vocab_size.columns != columns:
             raise ValueError(

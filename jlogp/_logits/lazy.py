@@ -1,4 +1,6 @@
-"""Logits that have not been computed: the hidden states and the head, kept apart."""
+"""`LazyLogits`: the hidden states and the head, kept apart until a function needs their product."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -13,6 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jlogp._base.axes import Axes, as_spec, automatic, mesh_of
+from jlogp._base.scopes import scoped
 from jlogp._base.shapes import Shape, as_array, check_shape, floats, where_rows
 from jlogp._logits.adapters import LoRAWeights, checked_lora
 from jlogp._logits.head_fn import Function, function_head
@@ -35,65 +38,93 @@ from jlogp._logits.tokens import explicit_layout, flatten_tokens, spread_tokens,
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LazyLogits:
-    """Stands for `[..., V]` logits in every jlogp function. It is a pytree, made by `defer` or `lazy_logits`.
+    """Logits `[..., V]` that have not been computed. Make them with `defer` or `lazy_logits`.
 
-    Indexing or reshaping its token axes, multiplying or dividing it by a scalar and `.astype(float32)` give lazy logits
-    again. Whatever else it supports, such as `jnp.asarray`, `+` or `.argmax`, first computes the whole array.
+    Every jlogp function takes them in place of an array, and computes them one tile at a time. They are a pytree, so
+    they can be passed into and out of `jit`. They cannot be stacked as a result of `vmap` or `scan`.
+
+    These operations give a `LazyLogits` again: indexing or reshaping the token axes, multiplying or dividing by a
+    scalar, and `.astype(float32)`. These compute the whole array first, and need the memory for it: `np.asarray`,
+    `jnp.asarray`, `+`, `-`, indexing the vocabulary axis, `.argmax`, `.max`, `.min`, `.sum` and `.mean`. For any other
+    operation, call `materialize`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jlogp
+        >>> logits = jlogp.lazy_logits(jnp.ones((2, 5, 8)), kernel=jnp.ones((8, 100)))
+        >>> last = logits[:, -1] / 2
+        >>> type(last).__name__, last.shape
+        ('LazyLogits', (2, 100))
+        >>> print(last.materialize()[0, :3])
+        [4. 4. 4.]
     """
 
     head: Head
     vocab_size: int | VocabLayout | None = dataclasses.field(default=None, metadata=STATIC)
-    vocab_axes: Axes = dataclasses.field(
-        default=(), metadata=STATIC
-    )  # As the model shows them. They affect speed alone.
+    # The mesh axes over which a deferred model splits its vocabulary. They affect speed, and never a result.
+    vocab_axes: Axes = dataclasses.field(default=(), metadata=STATIC)
 
-    __array_priority__ = 1000  # So that a NumPy scalar on the left leaves the product to us.
+    __array_priority__ = 1000  # This makes `numpy_scalar * logits` call `__rmul__`, and so stay lazy.
 
     @property
     def shape(self) -> Shape:
+        """The shape `[..., V]` of the logits, padding columns included."""
         return self.head.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes, the vocabulary's included."""
         return len(self.shape)
 
     @property
     def dtype(self) -> jnp.dtype:
-        """float32, or float64 if an input is."""
+        """The dtype of results: float32, or float64 if an input is."""
         return self.head.dtype
 
+    @scoped
     def materialize(self, vocab_size: int | VocabLayout | None = None) -> Array:
-        """The whole array. Given a `vocab_size`, here or in `lazy_logits`, it is in token order without padding."""
+        """Computes the whole array of logits.
+
+        Args:
+            vocab_size: The number of real tokens, or a `VocabLayout`. It defaults to the one given to `lazy_logits`.
+
+        Returns:
+            The logits `[..., V]`. With a `vocab_size` they are in token order, and the padding columns are dropped.
+
+        Raises:
+            ValueError: If `vocab_size` does not fit the number of columns.
+        """
         return _materialize(as_head("logits", self), self.vocab_size if vocab_size is None else vocab_size)
 
-    def __getitem__(self, index: Any) -> "Logits":
+    def __getitem__(self, index: Any) -> Logits:
         if (own := token_index(index, self.ndim)) is None:
             return self.materialize()[index]
         return self._map_tokens(lambda x: x[own])
 
-    def reshape(self, *shape: Any) -> "Logits":
+    def reshape(self, *shape: Any) -> Logits:
+        """Reshapes the logits. They stay lazy if the last axis keeps its size."""
         new = jax.eval_shape(lambda x: x.reshape(*shape), jax.ShapeDtypeStruct(self.shape, self.dtype)).shape
         if new[-1:] != self.shape[-1:]:
             return self.materialize().reshape(*shape)
         return self._map_tokens(lambda x: x.reshape((*new[:-1], *x.shape[self.ndim - 1 :])))
 
-    def astype(self, dtype: DTypeLike) -> "Logits":
+    def astype(self, dtype: DTypeLike) -> Logits:
+        """Casts the logits. They stay lazy if `dtype` is the one that they have."""
         return self if jax.dtypes.canonicalize_dtype(dtype) == self.dtype else self.materialize().astype(dtype)
 
-    def __mul__(self, factor: ArrayLike) -> "Logits":
+    def __mul__(self, factor: ArrayLike) -> Logits:
         if jnp.shape(factor):
             return self.materialize() * factor
         return dataclasses.replace(self, head=Adjusted(self.head, scale=as_array(factor)))
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: ArrayLike) -> "Logits":
+    def __truediv__(self, divisor: ArrayLike) -> Logits:
         return self.materialize() / divisor if jnp.shape(divisor) else self * (1 / jnp.asarray(divisor, self.dtype))
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Iterator["Logits"]:
+    def __iter__(self) -> Iterator[Logits]:
         return (self[i] for i in range(len(self)))
 
     def __jax_array__(self) -> Array:
@@ -102,12 +133,14 @@ class LazyLogits:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.materialize(), dtype)
 
-    def _map_tokens(self, fn: Callable[[Array], Array]) -> "LazyLogits":
+    def _map_tokens(self, fn: Callable[[Array], Array]) -> LazyLogits:
         head = spread_tokens(as_head("logits", self), self.shape[:-1])
         return dataclasses.replace(self, head=map_parts(lambda x, role: fn(x) if role.tokens else x, head))
 
 
 def _on_array(name: str) -> Callable[..., Array]:
+    """Makes a method that computes the whole array, and then calls the array's method of this name."""
+
     def method(self: LazyLogits, *args: Any, **kwargs: Any) -> Array:
         arrays = (x.materialize() if isinstance(x, LazyLogits) else x for x in args)
         return getattr(self.materialize(), name)(*arrays, **kwargs)
@@ -122,6 +155,7 @@ for _name in ("__add__", "__radd__", "__sub__", "__rsub__", "__neg__", "argmax",
 Logits: TypeAlias = Array | LazyLogits
 
 
+@scoped
 def lazy_logits(
     hidden: ArrayLike,
     *,
@@ -134,18 +168,39 @@ def lazy_logits(
     lora: LoRAWeights | None = None,
     vocab_size: int | VocabLayout | None = None,
 ) -> LazyLogits:
-    """`softcap * tanh((scale * (hidden @ W) + bias + lora) / softcap)`, to be computed in tiles where it is used.
+    """Makes a `LazyLogits` from hidden states and the weights of an output head, without multiplying them.
+
+    The logits are `z = scale * (hidden @ W) + bias + lora`, followed by `softcap * tanh(z / softcap)`. They are
+    accumulated in float32, and not rounded to the dtype of the inputs. Give exactly one of `kernel`, `embedding` and
+    `head_fn`. If you have a whole model and not its hidden states, use `defer`.
 
     Args:
-        hidden: `[..., D]`.
-        kernel: `W`, `[D, V]`. Give exactly one of `kernel`, `embedding` and `head_fn`.
-        embedding: `W` transposed, `[V, D]`: a tied table.
-        head_fn: Any differentiable function from `[rows, D]` to `[rows, V]`. Gradients reach what it closes over.
-        scale: A scalar or `[V]`. With it, `W` may be quantised: int8, int4 or fp8.
-        bias: `[V]`.
-        softcap: A positive Python number.
-        lora: A low-rank update to `W`.
-        vocab_size: The default for the option of that name, for a head with padding columns.
+        hidden: The final hidden states `[..., D]`, after the model's last norm.
+        kernel: The head's matrix `W`, `[D, V]`.
+        embedding: The head's matrix as a tied embedding table, `[V, D]`. No transposed copy is made.
+        head_fn: Any differentiable function from `[rows, D]` to `[rows, V]`, in place of `hidden @ W`. Gradients reach
+            the arrays that it closes over.
+        scale: A scalar, or one factor for each column, `[V]`. With it, `W` may be quantised to int8, int4 or fp8.
+        bias: One offset for each column, `[V]`.
+        softcap: The bound of a soft-cap, as in Gemma. It is a positive Python number, and cannot be traced.
+        lora: A low-rank update to `W`, as `LoRAWeights`.
+        vocab_size: The number of real tokens if the head has padding columns, or its `VocabLayout`. It becomes the
+            default for the option of that name.
+
+    Returns:
+        A `LazyLogits` of shape `[..., V]`.
+
+    Raises:
+        ValueError: If not exactly one head is given, a shape does not fit, `softcap` is not positive, or `head_fn` both
+            mixes rows and cannot be computed a few columns at a time.
+        TypeError: If an array is not of floats, a quantised matrix has no `scale`, or `softcap` is traced.
+
+    Examples:
+        >>> import jax.numpy as jnp, jlogp
+        >>> hidden, table = jnp.ones((2, 8)), jnp.ones((1000, 8))
+        >>> logits = jlogp.lazy_logits(hidden, embedding=table, softcap=30.0)
+        >>> print(logits.shape, jlogp.token_logprobs(logits, [5, 7]).round(2))
+        (2, 1000) [-6.91 -6.91]
     """
     given = [name for name, x in (("kernel", kernel), ("embedding", embedding), ("head_fn", head_fn)) if x is not None]
     if len(given) != 1:
@@ -195,7 +250,7 @@ def _checked_softcap(softcap: float | None) -> float | None:
 
 
 def as_head(name: str, logits: Logits | ArrayLike) -> Head:
-    """Either kind of logits as a head. `name` is the argument's, for errors."""
+    """Returns the head of a `LazyLogits`, or wraps an array as one. `name` is the argument's name, for errors."""
     if not isinstance(logits, LazyLogits):
         array = floats(name, logits)
         check_shape(name, array, (..., None), "[..., V]")

@@ -1,4 +1,4 @@
-"""Whether a function of `[rows, D]` treats each row alone, and all rows alike, as far as its jaxpr shows."""
+"""Tell from its jaxpr whether a function of `[rows, D]` gives the same result when it runs on blocks of rows."""
 
 import math
 from typing import Any
@@ -11,14 +11,15 @@ from jax.interpreters import partial_eval
 from jlogp._base.graph import PLAIN_CALLS, bind
 from jlogp._base.shapes import is_float
 
-# The function is traced for a prime number of rows, so that the row axis can be told by its size.
+# The function is traced for a prime number of rows, so that the row axis can be recognised by its size.
 PROBE_ROWS = (7919, 7927)
+# Primitives whose result depends on the position along one axis, with the parameter that names the axis.
 _WORKS_ALONG = {"sort": "dimension", "rev": "dimensions", "concatenate": "dimension", "iota": "dimension"}
 _WORKS_ALONG |= dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis")
 
 
 def mixing_operation(jaxpr: Any, rows: int) -> str | None:
-    """The name of the first operation that mixes rows or tells them apart, as dropout does. None if there is none."""
+    """Returns the name of the first operation that mixes rows or tells them apart, as dropout does, or else None."""
     for eqn in jaxpr.eqns:
         if eqn.primitive.name not in PLAIN_CALLS and _mixes(eqn, rows):
             return eqn.primitive.name
@@ -30,7 +31,7 @@ def mixing_operation(jaxpr: Any, rows: int) -> str | None:
 
 
 def constants(jaxpr: Any) -> set:
-    """Its floating-point numbers and the shapes of its constants, which must not depend on the number of rows."""
+    """Collects the float literals and the shapes of constants. If these vary with the row count, so does the result."""
     found: set = {var.aval.shape for var in jaxpr.constvars}
     for eqn in jaxpr.eqns:
         found |= {np.asarray(x.val).tobytes() for x in eqn.invars if isinstance(x, Literal) and is_float(x.aval)}
@@ -39,7 +40,7 @@ def constants(jaxpr: Any) -> set:
 
 
 def _backward_rule(eqn: Any, rows: int) -> Any:
-    """The jaxpr that gives the gradients of a `custom_vjp`'s per-row operands. It may clip their norm, say."""
+    """Traces a `custom_vjp`'s backward rule for its per-row operands. The rule may mix rows, as in clipping a norm."""
     types = [atom.aval for atom in eqn.invars]
     places = [i for i, x in enumerate(types) if is_float(x) and any(n and n % rows == 0 for n in x.shape)]
 
@@ -56,6 +57,8 @@ def _backward_rule(eqn: Any, rows: int) -> Any:
 
 
 def _mixes(eqn: Any, rows: int) -> bool:
+    """Whether this one equation mixes rows or tells them apart. A row axis is one whose size `rows` divides."""
+
     def row_axes(atom: Any) -> list[int]:
         return [i for i, n in enumerate(getattr(atom.aval, "shape", ())) if n and n % rows == 0]
 

@@ -1,4 +1,4 @@
-"""Flax NNX modules in a traced call. They refuse to change under a trace that began after they were made."""
+"""Trace a call that involves Flax NNX modules, which refuse to change inside a trace that they were not made in."""
 
 import functools
 import inspect
@@ -10,10 +10,13 @@ import jax
 
 
 class ModuleCall:
-    """`fn(*args, **kwargs)` on copies of the modules in it, such as `fn` itself. `commit` hands their changes back."""
+    """Calls `fn(*args, **kwargs)` with a copy of each NNX module in it, which may be `fn` itself.
+
+    The copies can change freely inside a trace. `commit` then writes their changes back to the originals.
+    """
 
     def __init__(self, fn: Any, *args: Any, **kwargs: Any):
-        self._nnx: Any = sys.modules.get("flax.nnx")  # If nobody has imported it, there is no module.
+        self._nnx: Any = sys.modules.get("flax.nnx")  # If it has not been imported, no module can exist.
         while isinstance(fn, functools.partial):
             args, kwargs, fn = (*fn.args, *args), fn.keywords | kwargs, fn.func
         self._method = fn.__func__ if inspect.ismethod(fn) else None
@@ -21,7 +24,7 @@ class ModuleCall:
         self._modules = list(filter(self._is_module, jax.tree.leaves(self._call, self._is_module)))
 
     def __call__(self, *more: Any) -> tuple[Any, Any]:
-        """The result, with `more` after the other arguments, and the variables that the call has set."""
+        """Makes the call, with `more` after the other arguments. Returns its result and the variables that it set."""
         if not self._modules:
             return self._apply(self._call, more), None
         nnx = self._nnx
@@ -36,7 +39,7 @@ class ModuleCall:
             self._nnx.update(self._modules, changes)
 
     def annotation(self, array: Any) -> tuple:
-        """The mesh axes that a module's variable names for each axis of `array`. Empty if it is in no variable."""
+        """Returns the mesh axes that the variable holding `array` names for its dimensions, or () if none holds it."""
         if self._modules:
             for _, variable in self._nnx.to_flat_state(self._nnx.state(self._modules, self._nnx.Variable)):
                 if any(leaf is array for leaf in jax.tree.leaves(variable)):

@@ -1,4 +1,4 @@
-"""The token axes of heads and of per-token arrays."""
+"""Broadcast, flatten and index the token axes of heads and of per-token arrays."""
 
 import math
 from typing import Any, TypeVar
@@ -11,12 +11,12 @@ T = TypeVar("T")
 
 
 def spread_tokens(tree: T, shape: Shape) -> T:
-    """Give every per-token array the tokens' whole shape, where it had a leading part of it."""
+    """Broadcasts every per-token array to the tokens' `shape`. A per-sequence value has only its leading axes."""
     return map_parts(lambda x, role: per_token(x, shape) if role.tokens else x, tree)
 
 
 def flatten_tokens(tree: T, shape: Shape) -> T:
-    """Give every per-token array a single token axis."""
+    """Reshapes every per-token array to have a single token axis."""
     return map_parts(
         lambda x, role: x.reshape(math.prod(shape), *x.shape[len(shape) :]) if role.tokens else x,
         spread_tokens(tree, shape),
@@ -24,7 +24,7 @@ def flatten_tokens(tree: T, shape: Shape) -> T:
 
 
 def token_index(index: Any, ndim: int) -> tuple | None:
-    """An index into logits of `ndim` axes as one into their token axes. None unless it leaves the last axis alone."""
+    """Rewrites an index into logits with `ndim` axes as one into their token axes, or None if it selects columns."""
     items = list(index) if isinstance(index, tuple) else [index]
 
     def axes(item: Any) -> int:
@@ -39,7 +39,7 @@ def token_index(index: Any, ndim: int) -> tuple | None:
 
 
 def explicit_layout(head: Head, vocab_axes: Axes = ()) -> tuple[list[Axes], Axes]:
-    """The Explicit axes of each token dimension, and those of the vocabulary unless `vocab_axes` name them."""
+    """Returns the Explicit mesh axes of each token dimension, and those of the vocabulary (`vocab_axes`, if given)."""
     rows = next(x for x, role in parts(head) if role.tokens)
     found = (explicit_axes(x, role.vocab) for x, role in parts(head) if role.vocab is not None)
     vocab_axes = vocab_axes or next((axes for axes in found if axes), ())

@@ -1,4 +1,4 @@
-"""A head whose formula was found in a traced function."""
+"""A head whose formula was taken from a traced function, by `defer` or from a `head_fn`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from jlogp._logits.heads import STATIC, Factors, Head, Role, as_operand
 
 
 class MatmulSteps(NamedTuple):
-    """The steps that give a matmul's operands. The rest is as in `Factors`."""
+    """One matmul of a formula. `left` and `right` index the steps of its operands; see `Factors` for the rest."""
 
     left: int
     right: int
@@ -25,7 +25,10 @@ class MatmulSteps(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """The inputs of the steps are the parts and, numbered from -1 down, the matmuls' results."""
+    """The static description of a traced head: how to compute a tile of logits from the head's arrays.
+
+    The steps' inputs 0, 1, ... are those arrays, and their inputs -1, -2, ... are the results of the matmuls.
+    """
 
     steps: Steps
     matmuls: tuple[MatmulSteps, ...]
@@ -37,9 +40,11 @@ class Formula:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Traced(Head):
+    """A head that consists of the `arrays` that a function's logits depend on, and the `formula` that combines them."""
+
     arrays: tuple[Any, ...]
     formula: Formula = dataclasses.field(metadata=STATIC)
-    # The mesh axes that split the matrix along the hidden size, as the model shows them. They affect speed alone.
+    # The mesh axes over which the model splits the matrix's hidden dimension. They affect speed, and never a result.
     depth_axes: Axes = dataclasses.field(default=(), metadata=STATIC)
 
     def roles(self) -> Any:

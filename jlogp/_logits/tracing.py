@@ -15,19 +15,19 @@ from jlogp._logits.heads import Head
 
 
 def cut_head(fn: Callable[[], Any]) -> tuple[Head, Callable[[Any], Any], Cutter]:
-    """The head of the first leaf of `fn()`, and a function that gives the result with another first leaf."""
+    """Runs `fn()` without computing its logits, which are the first leaf of its result.
+
+    Returns:
+        The head of those logits, a function that rebuilds the result with its argument in their place, and the
+        `Cutter`, which knows how the function shards the head.
+    """
     outline: list[Any] = []
 
     def arrays() -> list:
         leaves, tree = jax.tree.flatten(fn())
         if not leaves or not isinstance(leaves[0], jax.Array) or not is_float(leaves[0]) or not leaves[0].ndim:
-            found = (
-                "nothing"
-                if not leaves
-                else jax.typeof(leaves[0])
-                if isinstance(leaves[0], jax.Array)
-                else type(leaves[0]).__name__
-            )
+            kinds = (jax.typeof(x) if isinstance(x, jax.Array) else type(x).__name__ for x in leaves)
+            found = next(kinds, "nothing")
             raise TypeError(
                 f"the function must return floating-point logits [..., V] as its first leaf, but returns {found}"
             )
@@ -37,14 +37,14 @@ def cut_head(fn: Callable[[], Any]) -> tuple[Head, Callable[[Any], Any], Cutter]
 
     scope = Scope(jax.make_jaxpr(arrays)())
     cutter = Cutter(scope.outputs[0])
-    # What the function closed over is taken as it is, so that an eager call copies no head.
+    # Arrays that the function closed over are used directly, so that an eager call does not copy the head.
     computed = [value for value in cutter.values if value.constant is None]
 
     def before_head() -> list:
         outputs, found = scope.run([], computed)
         return [*found, *outputs[1:]]
 
-    # The function's own `jit` would be lost where the head lies inside it.
+    # Cutting opens any `jit` that contains the head, so in that case the part before the head is jitted again.
     results = iter(_run_without_dead_code(before_head, any(value.scope.is_jitted for value in cutter.products)))
     head = cutter.head([next(results) if value.constant is None else value.constant for value in cutter.values])
     tree, fixed = outline

@@ -1,6 +1,6 @@
-"""A head function that cannot be cut into columns: it runs as written, on blocks of rows, under ordinary autodiff.
+"""Run a `head_fn` that cannot be cut into columns: as written, on blocks of rows, under ordinary autodiff.
 
-On a mesh only the compiler knows how the function is sharded, so this loop is outside our `shard_map`.
+On a mesh, only the compiler knows how the function's weights are sharded, so this loop is outside our `shard_map`.
 """
 
 import math
@@ -25,7 +25,7 @@ Run = Callable[[Spec, tuple[Head, ...], Tokens], Any]
 
 
 def map_blocks(run: Run, spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
-    """`run` on blocks of tokens, in which each head function has been replaced by the logits that it gives."""
+    """Calls `run` on one block of tokens at a time, with each head function replaced by its logits for that block."""
     mesh, (*shape, columns) = mesh_of((heads, tokens)), heads[0].shape
     token_axes, _ = explicit_layout(heads[0])
     row_axes, devices, count = sum(token_axes, ()), axes_size(mesh, free_axes(mesh)), math.prod(shape)
@@ -33,7 +33,7 @@ def map_blocks(run: Run, spec: Spec, heads: tuple[Head, ...], tokens: Tokens) ->
     rows = math.ceil(count / (blocks * devices))
 
     def cut(x: Array, role: Role) -> Array:
-        """Each block has a run of rows from every device's share. The rows that are added are not live."""
+        """Splits rows into blocks, each with some rows from every device. Rows added as padding are not live."""
         x = jnp.pad(x, [(0, devices * blocks * rows - count)] + [(0, 0)] * (x.ndim - 1))
         return lax.collapse(x.reshape(devices, blocks, rows, *x.shape[1:]).swapaxes(0, 1), 1, 3)
 
@@ -41,7 +41,7 @@ def map_blocks(run: Run, spec: Spec, heads: tuple[Head, ...], tokens: Tokens) ->
         x = lax.collapse(x.reshape(blocks, devices, rows, *x.shape[2:]).swapaxes(0, 1), 0, 3)
         return x[:count].reshape((*shape, *x.shape[1:]))
 
-    # Widened out here, so that the loop sums their gradients unrounded.
+    # The weights are cast to float32 outside the loop, so that their gradients are summed over blocks before rounding.
     wide = map_parts(lambda x, role: x.astype(heads[0].dtype) if is_float(x) and x.itemsize < 4 else x, heads)
 
     def block(own: tuple[tuple[Head, ...], Tokens]) -> Any:
@@ -64,6 +64,7 @@ def map_blocks(run: Run, spec: Spec, heads: tuple[Head, ...], tokens: Tokens) ->
 
 
 def _applied(spec: Spec, head: Head, live: Array) -> Head:
+    """Replaces the head's `Function`, if it has one, by the array of logits that it computes."""
     if not isinstance(function := innermost(head), Function):
         return head
     axes, closure = manual_axes((head,), spec.vocab_axes), function.closure

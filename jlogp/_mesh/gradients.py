@@ -1,4 +1,4 @@
-"""How gradients leave the devices: summed in f32, rounded once, and sharded as their inputs were."""
+"""Control how gradients are combined across devices: summed in float32, rounded once, and sharded like their inputs."""
 
 from typing import Any
 
@@ -18,7 +18,10 @@ VOCAB_GRADS = ("whole", "jax")
 
 
 def summed(x: Array, dtype: jnp.dtype, varying: frozenset) -> Array:
-    """`x` as it varies over the axes `varying`: in `dtype` if several devices' gradients then add up."""
+    """Types `x` as varying over the axes `varying`, so that the backward pass sums its gradient over those devices.
+
+    If more than one device contributes, `x` is cast to `dtype` first, so that the sum is taken before rounding.
+    """
     axes, narrow = tuple(sorted(varying - varying_axes(x), key=str)), x.dtype
     if not axes or lax.axis_size(axes) == 1:
         return vary(x, axes)
@@ -26,7 +29,7 @@ def summed(x: Array, dtype: jnp.dtype, varying: frozenset) -> Array:
         return vary(x.astype(dtype), axes)
 
     def sum_and_round(cotangent: Array) -> Array:
-        """A `psum` is a reduce-scatter and an all-gather. To round between them saves a quarter of the bytes."""
+        """A `psum` is a reduce-scatter and then an all-gather. Rounding between them saves a quarter of the traffic."""
         part = lax.psum_scatter(cotangent, axes, tiled=True).astype(narrow)
         return lax.all_gather(part, axes, tiled=True, to="invarying")
 
@@ -39,10 +42,11 @@ def check_vocab_grad(vocab_grad: str | None) -> None:
 
 
 def replicated_result(x: Array, axes: Axes, vocab_grad: str | None) -> Array:
-    """Mark a result that is the same on all devices of `axes`.
+    """Marks a result that is the same on all devices of `axes`, so that its gradient follows `vocab_grad`.
 
-    Under `pmap`, JAX takes it for one result on each device, and adds their cotangents up. A `grad` outside makes up
-    for that by itself. For one inside, `vocab_grad="whole"` takes their mean, and `replicated_input` does the rest.
+    Under `pmap`, JAX treats it as a separate result on each device, and adds up their cotangents. That is right for a
+    `grad` outside the `pmap`. For one inside, it would count the loss once for each device, so `vocab_grad="whole"`
+    divides the cotangent by the number of devices, and `replicated_input` then sums the inputs' gradients.
     """
     if vocab_grad == "jax" or not is_unchecked(axes):
         return x
@@ -58,14 +62,14 @@ def replicated_result(x: Array, axes: Axes, vocab_grad: str | None) -> Array:
 
 
 def replicated_input(x: Array, axes: Axes, vocab_grad: str | None) -> Array:
-    """Mark an input that is the same on all devices of `axes`, each of which finds a part of its gradient."""
+    """Marks an input that is the same on all devices of `axes`. For "whole", their partial gradients are summed."""
     if vocab_grad == "whole" and is_unchecked(axes) and is_float(x):
         return with_transpose(x, lambda cotangent: lax.psum(cotangent, axes))
     return x
 
 
 def of_unknown_kind(x: Array, axes: Axes, vocab_grad: str | None) -> Array:
-    """Mark an input that may be a shard or replicated, or be made from both."""
+    """Marks an input that may be a shard, replicated, or made from both. For "whole", differentiating it raises."""
     if vocab_grad != "whole" or not is_unchecked(axes):
         return x
     return without_gradient(
@@ -77,7 +81,7 @@ def of_unknown_kind(x: Array, axes: Axes, vocab_grad: str | None) -> Array:
 
 
 def without_gradient(x: Array, message: str) -> Array:
-    """`x`, but a gradient that reaches it raises `ValueError`."""
+    """Returns `x`, but raises `ValueError(message)` if a backward pass reaches it."""
 
     def refuse(cotangent: Array) -> Array:
         raise ValueError(message)
@@ -86,12 +90,13 @@ def without_gradient(x: Array, message: str) -> Array:
 
 
 def sharded_alike(x: Array) -> Array:
-    """We cannot see an input's Auto axes, but can tell the compiler that its gradient has the same."""
+    """Tells the compiler to shard the gradient of `x` as `x` is. We cannot name that sharding, as its axes are Auto."""
     return with_transpose(x, _like_input, x) if is_float(x) else x
 
 
 def _like_input(cotangent: Array, x: Array) -> Array:
-    # The select takes its sharding from `x` alone. Were its condition known, a GPU's compiler would drop it first.
+    # The select always returns the cotangent, but inherits its sharding from `x`. The barrier hides the condition, or a
+    # GPU's compiler would remove the select before it infers shardings.
     return jnp.where(lax.optimization_barrier(True), _unknown_sharding.bind(cotangent), x)
 
 
@@ -103,7 +108,8 @@ def _lower_barrier(context: Any, x: ir.Value) -> list[ir.Value]:
     ]
 
 
-# The identity, across which the compiler infers no sharding. JAX has no function for this op of Shardy's.
+# This primitive is an identity across which the compiler infers no sharding. It lowers to Shardy's propagation barrier,
+# for which JAX has no function.
 _unknown_sharding = Primitive("unknown_sharding")
 _unknown_sharding.def_impl(lambda x: x)
 _unknown_sharding.def_abstract_eval(lambda x: x)

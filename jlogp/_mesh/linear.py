@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 def with_transpose(
     x: Array, transpose: Callable[..., Array], *constants: Array, forward: Callable[[Array], Array] = lambda x: x
 ) -> Array:
-    """`forward(x)`, whose gradient goes back through `transpose(cotangent, *constants)`."""
+    """Returns `forward(x)`, a linear function whose backward pass is `transpose(cotangent, *constants)`."""
     return _linear_p.bind(x, *constants, forward=forward, transpose=transpose)
 
 

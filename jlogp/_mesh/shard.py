@@ -1,4 +1,4 @@
-"""One device of a mesh: its slice of the vocabulary, and the merge of its results with the other slices'."""
+"""Run a call on one device of a mesh, and merge its slice of the vocabulary with those of the other devices."""
 
 import dataclasses
 from typing import Any, TypeVar
@@ -20,9 +20,10 @@ T = TypeVar("T")
 
 
 class Shard(Sweeper):
-    """A sweeper inside `shard_map` or `pmap`. `spec.vocab_axes` split the vocabulary, and may be none."""
+    """A `Sweeper` inside `shard_map` or `pmap`. The vocabulary is split over `spec.vocab_axes`, which may be empty."""
 
     def results(self) -> Any:
+        """Computes the results, after checking that the devices which share the vocabulary have the same tokens."""
         if not (axes := self.spec.vocab_axes):
             return super().results()
         tokens, how = self.tokens, self.spec.vocab_grad
@@ -35,7 +36,7 @@ class Shard(Sweeper):
         agreed = agreed._replace(temperature=tokens.temperature, extras=extras)
 
         def finish(x: Array) -> Array:
-            """Devices that disagree about a token have each scored another one, on a part of the vocabulary."""
+            """If devices disagree about a token, their sums belong to different tokens, so its result becomes NaN."""
             factor = lax.expand_dims(jnp.where(differs & live, jnp.nan, 1), range(1, x.ndim))
             return gradients.replicated_result(x * factor, axes, how) if is_float(x) else x
 
@@ -55,7 +56,7 @@ class Shard(Sweeper):
     def gather(self, x: Array) -> Array:
         if not self.spec.vocab_axes:
             return x
-        # As a sum, so that the result is typed as replicated.
+        # This all-gather is written as a sum, so that JAX types its result as replicated.
         mine = jnp.arange(self.shards)[None, :, None] == lax.axis_index(self.spec.vocab_axes)
         return lax.collapse(self.sum(jnp.where(mine, x[:, None], 0)), 1)
 
@@ -74,10 +75,11 @@ class Shard(Sweeper):
 
 
 def replicated(tree: T, axes: Axes) -> T:
-    """The first device's values, typed as replicated over `axes`.
+    """Gives every device of `axes` the first one's values, typed as replicated.
 
-    If gathered labels, say, stayed typed as varying, the results would count as one for each device, and their
-    cotangents would add up. Under `pmap` no type needs changing, and a float keeps its own gradient.
+    Labels from an `all_gather`, for example, are equal on all devices but typed as varying. The results would inherit
+    that type, count as one for each device, and have their cotangents added up. `pmap` has no such types, so there
+    floats are left alone and keep their own gradients.
     """
 
     def first(x: Array) -> Array:
@@ -96,11 +98,11 @@ def _may_vary(x: Array, axes: Axes) -> bool:
 
 
 def _differs(x: Array, axes: Axes) -> Array:
-    """`[N]`: 1 where this device's row is not the first device's. Floats may differ by their rounding."""
+    """Returns `[N]`, with 1 where this device's row differs from the first device's. Floats may differ slightly."""
     x = lax.stop_gradient(lax.collapse(x[..., None], 1))
     if not is_float(x):
         return (x != _first(x, axes)).any(axis=1).astype(jnp.int32)
-    # A few fixed projections stand for the row, so that only they are sent.
+    # Comparing a few fixed projections of each row avoids sending the rows themselves.
     directions = jnp.cos(jnp.outer(jnp.arange(1.0, x.shape[1] + 1), jnp.sqrt(jnp.arange(2.0, 10)))).astype(x.dtype)
     own = jnp.matmul(x, directions, preferred_element_type=jnp.promote_types(x.dtype, jnp.float32))
     return (jnp.abs(own - _first(own, axes)).max(axis=1) > jnp.abs(own).max(axis=1) / 16).astype(jnp.int32)

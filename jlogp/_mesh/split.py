@@ -24,7 +24,7 @@ from jlogp._sweep.spec import Spec
 
 
 def run_on_mesh(spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
-    """Run a call on global arrays, or on one device's inside the caller's `shard_map` or `pmap`."""
+    """Runs a call on global arrays, or on one device's arrays inside the caller's `shard_map` or `pmap`."""
     mesh, manual = mesh_of((heads, tokens)), manual_axes(heads, spec.vocab_axes)
     free = free_axes(mesh)
     spec = spec.replace(mapped_axes=tuple(axis for axis in mesh.explicit_axes if axis not in free))
@@ -36,7 +36,7 @@ def run_on_mesh(spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
     vocab = found[0] if found else named
     vocab += () if manual else _borrowed_axes(spec, mesh, heads, vocab)
     token_axes, _ = explicit_layout(heads[0], vocab)
-    # Axes that we split ourselves have a `grad` outside, if any.
+    # If the `shard_map` over the vocabulary is our own, any `grad` is outside it, which is what "jax" is for.
     spec = _split_over(manual or vocab, spec, mesh).replace(vocab_grad=spec.vocab_grad if manual else "jax")
     split = functools.partial(_shard_map, spec, free, vocab, token_axes)
     if not math.prod(heads[0].shape[:-1]):
@@ -46,12 +46,12 @@ def run_on_mesh(spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
 
 
 def total_columns(heads: tuple[Head, ...], vocab_axes: Axes) -> int:
-    """The columns on all shards together."""
+    """Returns the number of columns on all shards together."""
     return heads[0].columns * (axes_size(mesh_of(heads), manual_axes(heads, vocab_axes)) if vocab_axes else 1)
 
 
 def manual_axes(heads: tuple[Head, ...], axes: Axes) -> Axes:
-    """Those of `axes` over which the caller has already split the vocabulary."""
+    """Returns those of `axes` over which the caller's `shard_map` or `pmap` has already split the vocabulary."""
     mesh = mesh_of(heads) if axes else None
     if mesh is None:
         return ()
@@ -73,10 +73,11 @@ def manual_axes(heads: tuple[Head, ...], axes: Axes) -> Axes:
 
 
 def _borrowed_axes(spec: Spec, mesh: AbstractMesh, heads: tuple[Head, ...], vocab: Axes) -> Axes:
-    """The Auto axes that split the heads along the hidden size, as in FSDP, if they had better split the vocabulary.
+    """Returns the FSDP axes that should split the vocabulary in this call, or () if they should split the tokens.
 
-    Were they to split the tokens, each device would gather its columns of the head whole, and sum their gradient in
-    f32. With few tokens it is cheaper to gather those. A token takes about four times a column's memory.
+    These are the Auto axes that split the heads along the hidden dimension. If they split the tokens, each device must
+    gather its columns of the head, and sum their gradient in float32. If they split the vocabulary, it must gather the
+    tokens instead. A token takes about four times the memory of a column, so that is cheaper when tokens are few.
     """
     first, *others = (base.depth_axes if isinstance(base, Traced) else () for base in map(innermost, heads))
     axes = tuple(a for a in first if a in mesh.auto_axes and a not in vocab and all(a in own for own in others))
@@ -96,7 +97,7 @@ def _split_over(axes: Axes, spec: Spec, mesh: AbstractMesh) -> Spec:
 
 
 def _without_reduced_axes(x: Array) -> Array:
-    """An input that is `reduced` over an axis is replicated over it. Only its gradient is typed otherwise."""
+    """Drops the `reduced` axes from an input's type. It is replicated over them, and only its gradient differs."""
     sharding = jax.typeof(x).sharding
     return (
         jax.reshard(x, sharding.update(spec=sharding.spec.update(reduced=frozenset()))) if sharding.spec.reduced else x
@@ -106,6 +107,7 @@ def _without_reduced_axes(x: Array) -> Array:
 def _shard_map(
     spec: Spec, free: Axes, vocab: Axes, token_axes: list[Axes], heads: tuple[Head, ...], tokens: Tokens
 ) -> Any:
+    """Pads tokens and columns until they divide evenly, runs a `Shard` on each device, and drops the padding."""
     mesh, shape = jax.sharding.get_abstract_mesh(), heads[0].shape[:-1]
     arguments = spread_tokens((heads, tokens), shape)
     token_axes = _share_tokens(mesh, shape, token_axes, [axis for axis in free if axis not in vocab])
@@ -118,7 +120,7 @@ def _shard_map(
         return axes
 
     def pad(x: Array, role: Role) -> Array:
-        """New tokens are not live, and new columns are past `spec.vocab_size`."""
+        """Added tokens are not live, and added columns are past `spec.vocab_size`, so neither affects a result."""
         widths = [(0, -n % axes_size(mesh, axes)) for n, axes in zip(x.shape, dimensions(x, role), strict=True)]
         return jnp.pad(x, widths) if any(after for _, after in widths) else x
 
@@ -133,12 +135,12 @@ def _shard_map(
 
 
 def _nestable(fn: Callable[..., Any], mesh: AbstractMesh) -> Callable[..., Any]:
-    """JAX cannot lower the residuals of a checked `shard_map` inside another, so there we leave none."""
+    """Rematerialises `fn` inside a checked `shard_map`, where JAX cannot lower the residuals of a nested one."""
     return jax.checkpoint(fn) if mesh.manual_axes and not is_unchecked(mesh.manual_axes) else fn
 
 
 def _share_tokens(mesh: AbstractMesh, shape: Shape, token_axes: list[Axes], spare: list) -> list[Axes]:
-    """Give each axis that splits nothing yet to the first token dimension that it divides, or else the longest."""
+    """Assigns each `spare` mesh axis to the first token dimension that it divides evenly, or else to the longest."""
     token_axes = list(token_axes)
     for axis in spare:
         if not any(axis in axes for axes in token_axes) and shape:

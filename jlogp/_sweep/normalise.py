@@ -1,4 +1,4 @@
-"""From a row's picked logits and the moments of its other columns to log-probs, entropy and logsumexp."""
+"""Turn the logits of a row's chosen tokens, and the sums over its other columns, into log-probs and entropy."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,21 @@ from jlogp._sweep.moments import Entropy, Moments, Statistic
 
 
 class TokenStats(NamedTuple):
-    """For each token: the label's log-prob, the distribution's entropy, and the logsumexp of the final logits."""
+    """The statistics of each token that `token_stats` and `token_loss` compute.
+
+    All three are `[...]`, in float32 or in float64 if an input is, and are 0 for an ignored token.
+
+    Attributes:
+        logprobs: The log-prob of the label.
+        entropy: The entropy of the distribution over the vocabulary, in nats.
+        logsumexp: The log-normaliser, `log(sum(exp(logits / temperature)))`. Its square is the usual z-loss.
+
+    Examples:
+        >>> import jax.numpy as jnp, jlogp
+        >>> logprobs, entropy, logsumexp = jlogp.token_stats(jnp.ones((1, 4)), [2])
+        >>> print((logprobs + logsumexp).round(2))  # This is the label's logit.
+        [1.]
+    """
 
     logprobs: Array
     entropy: Array
@@ -18,10 +32,12 @@ class TokenStats(NamedTuple):
 
 
 def normalise(picked: Array, rest: Moments | None = None, repeated: Array | None = None) -> TokenStats:
-    """Statistics of `picked [N, K]` together with `rest`, with a log-prob for each pick. A `repeated` pick counts once.
+    """Computes the statistics of rows that consist of the logits `picked [N, K]` and of columns summed up in `rest`.
 
-    A pick that holds most of the mass becomes the origin. Its log-prob is then `-log1p(others)`, and neither that nor
-    its derivative subtracts anything from 1.
+    The result has a log-prob for each picked logit. One that is marked as `repeated` is not counted again in the sums.
+
+    If one picked token has most of the probability, all logits are measured from its own. Its log-prob is then
+    `-log1p(others)`, so neither that nor its derivative loses accuracy by subtracting something from 1.
     """
     statistic = Statistic() if rest is not None and rest.weighted is None else Entropy()
     (rest,) = moments.empty(statistic, len(picked), picked.dtype) if rest is None else (rest,)

@@ -14,22 +14,32 @@ from jlogp._logits.lazy import LazyLogits, Logits
 from jlogp.constrained.model import Head, materialize, replicated, vary_by_row
 from jlogp.constrained.trie import TokenTrie
 
-FEW = 16  # children scored at a time from their own columns of the head
-MANY = 2048  # children scored at a time from whole rows of logits
+FEW = 16  # This many children are scored at a time from their own columns of the head.
+MANY = 2048  # This many children are scored at a time from whole rows of logits.
 # Past this share of the vocabulary, one matmul over the whole head is faster than gathering columns for each row.
 WHOLE_HEAD_SHARE = 1 / 32
-# Up to this many nodes, all their noise is drawn ahead: a generator in each width's loop is slow to compile.
+# For a trie with at most this many nodes, all noise is drawn before the loop, because a random number generator inside
+# the loop of each block width is slow to compile.
 NOISE_AHEAD = 1024
 
 
 class _Leader(NamedTuple):
-    """The winner of the Gumbel-max race among the children seen so far; every field is `[B]`."""
+    """The child with the highest logit plus Gumbel noise among those seen so far. The last leader is the sample.
 
-    child: Array  # -1 before the first
+    Attributes:
+        child: Its node `[B]`, or -1 before any child has been seen.
+        logit: Its logit `[B]`. If the child ends the option, this is the logit of the likeliest end token.
+        noise: Its Gumbel noise `[B]`.
+        extra: For a child that ends the option, the log of the factor `[B]` by which the other end tokens raise its
+            probability. For other children it is 0.
+        log_odds_against: The log of the other children's total probability over its own, `[B]`, at the temperature.
+    """
+
+    child: Array
     logit: Array
     noise: Array
-    extra: Array  # For ending, `logit` is the best end token's and the others multiply its odds by exp(extra).
-    log_odds_against: Array  # The log of the other children's total probability over its own, at the temperature.
+    extra: Array
+    log_odds_against: Array
 
 
 class Chooser(NamedTuple):
@@ -37,7 +47,7 @@ class Chooser(NamedTuple):
 
     trie: TokenTrie
     keys: Array  # [B]
-    temperature: Array  # [B], of the dtype of the statistics; 0 is greedy
+    temperature: Array  # [B], in the dtype of the log-probs. 0 is greedy.
     head: Head
     noise: Array | None = None  # [B, nodes]
 
@@ -49,9 +59,10 @@ class Chooser(NamedTuple):
         return chooser._replace(noise=chooser._noise(every_node)) if nodes <= NOISE_AHEAD else chooser
 
     def choose(self, logits: Logits, node: Array, wanted: Array) -> tuple[Array, Array]:
-        """A child of `node` and its log-prob among the children, for the `wanted` rows; the rest keep `node`."""
+        """Draws a child of `node` for each `wanted` row, and returns it with its log-prob. Other rows keep `node`."""
         counts = jnp.where(wanted, self.trie.nodes.num_children[node], 0)
-        if isinstance(logits, LazyLogits) and isinstance(innermost(logits.head), Function):  # It needs all columns.
+        # A `head_fn` computes all columns anyway, so it runs once here and not once for each group of children.
+        if isinstance(logits, LazyLogits) and isinstance(innermost(logits.head), Function):
             array, head = materialize(logits, self.head)
             return self._replace(head=head).choose(array, node, wanted)
         few = functools.partial(self._race, logits, self.head, node, counts, FEW)
@@ -69,6 +80,7 @@ class Chooser(NamedTuple):
         return jnp.where(wanted, leader.child, node), logprob
 
     def _race(self, logits: Logits, head: Head, node: Array, counts: Array, size: int) -> _Leader:
+        """Goes through the children of `node`, `size` at a time, and returns the winner of the Gumbel-max trick."""
         trie, dtype = self.trie, self.temperature.dtype
         first, depth = trie.nodes.first_child[node][:, None], trie.nodes.depth[node][:, None]
 
@@ -87,7 +99,7 @@ class Chooser(NamedTuple):
         return lax.fori_loop(0, -(-counts.max(initial=0) // size), enter, start)
 
     def _merge_ends(self, is_end: Array, scores: Array, others: Array) -> tuple[Array, Array]:
-        """Each child's `logit` and `extra`, given the logits `[B, E]` of the end tokens that the trie leaves out."""
+        """Returns each child's `logit` and `extra`, counting the logits `others [B, E]` of the other end tokens."""
         if not others.shape[1]:
             return scores, jnp.zeros_like(scores)
         ends = jnp.concatenate([scores.max(1, keepdims=True, where=is_end, initial=-jnp.inf), others], axis=1)
@@ -96,7 +108,7 @@ class Chooser(NamedTuple):
         return jnp.where(is_end, best, scores), jnp.where(is_end, extra, 0)
 
     def _gap(self, logit: Array, reference: Array) -> Array:
-        # Subtracting first survives a large common offset and a tiny temperature; equal infinities tie.
+        # Subtracting before dividing stays accurate with large logits or a tiny temperature. Equal infinities tie.
         scale = jnp.where(self.temperature > 0, self.temperature, 1)[:, None]
         return jnp.where(logit == reference, 0, (logit - reference) / scale)
 
@@ -112,7 +124,7 @@ class Chooser(NamedTuple):
         return jnp.where(self.temperature[:, None] > 0, noise, 0)
 
     def _overtake(self, leader: _Leader, *entrants: Array) -> _Leader:
-        """The leader after `entrants` (the first four fields, each `[B, K]`) have joined."""
+        """Updates the leader with more children. `entrants` are the first four fields of `_Leader`, each `[B, K]`."""
         child, logit, noise, extra = (
             jnp.concatenate([old[:, None], new], axis=1) for old, new in zip(leader, entrants, strict=False)
         )

@@ -1,5 +1,7 @@
 """The decoding loop: read each forced run as one block, and choose only where the trie branches."""
 
+from __future__ import annotations
+
 import functools
 import operator
 from collections.abc import Hashable, Sequence
@@ -10,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jlogp._base.scopes import scoped
 from jlogp._base.shapes import as_array, check_per_token, check_shape, first_offender, result_dtype
 from jlogp._logits.layout import VocabLayout
 from jlogp._logits.lazy import Logits
@@ -27,17 +30,39 @@ from jlogp.constrained.model import (
 from jlogp.constrained.trie import TokenTrie
 from jlogp.constrained.weights import jit_with_current_weights
 
-WORTH_COMPILING = 1.25  # A width gets its own copy of the model if the next one would cost this many times as much.
+# Each block width compiles its own copy of the model. A width is worth that only if a call at the next wider one would
+# cost at least this many times as much.
+WORTH_COMPILING = 1.25
 
 
 class Generation(NamedTuple):
-    """What `generate` returns. `L` is the trie's `max_length`."""
+    """The result of `generate`. `L` is the trie's `max_length`.
 
-    tokens: Array  # [B, L]: the option's tokens, then the first end token to the end of the row
-    lengths: Array  # [B]: the option's tokens, without the end token
-    option: Array  # [B]: its index among those given; the first of any duplicates
-    logprobs: Array  # [B, L]: of each token among those allowed, and of ending; 0 where there was no choice
-    model_calls: Array  # []: calls of `step_fn`
+    Attributes:
+        tokens: The tokens of each row's option, `[B, L]`, padded with the first end token.
+        lengths: The number of tokens in each row's option, `[B]`, without the end token.
+        option: The index of each row's option among those that the trie was built from, `[B]`. Of duplicates, it is the
+            first.
+        logprobs: The log-prob of each token, and of ending, among the choices that the trie allowed, `[B, L]`. It is 0
+            where there was no choice.
+        model_calls: How many times `step_fn` ran, a scalar.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jlogp.constrained import TokenTrie, generate
+        >>> logits, trie = jnp.array([[0.0, 1.0, 2.0]]), TokenTrie.from_sequences([[1], [2, 1]], eos_id=0)
+        >>> def step(state, tokens, valid):
+        ...     return logits, state
+        >>> result = generate(jax.random.key(0), step, (), logits, trie, temperature=0, width=1)
+        >>> result.tokens[0, : result.lengths[0]].tolist(), int(result.model_calls)
+        ([2, 1], 0)
+    """
+
+    tokens: Array
+    lengths: Array
+    option: Array
+    logprobs: Array
+    model_calls: Array
 
 
 class _Progress(NamedTuple):
@@ -48,6 +73,7 @@ class _Progress(NamedTuple):
     model_calls: Array
 
 
+@scoped
 def generate(
     key: Array,
     step_fn: StepFn,
@@ -60,38 +86,39 @@ def generate(
     vocab_size: int | VocabLayout | None = None,
     vocab_axis: Hashable = None,
 ) -> Generation:
-    """Chooses one of the trie's options for each row, token by token, in one jitted loop.
+    """Generates one of the trie's options for each row, token by token, in one jitted loop.
+
+    The model is called only where the options branch. Tokens that are forced on the way there are given to it as one
+    block. Because it commits to each token in turn, even a greedy run can miss the likeliest option, which
+    `score_options` finds.
 
     Args:
-        key: A random key.
-        step_fn: `(state, tokens [B, W], valid [B, W]) -> (logits [B, V], state)`. It reads each row's valid tokens,
-            which are at the front, and returns the logits after the last. A row with none has finished. It may be
-            any callable, and runs on the weights that it has at the time of this call.
-        state: Any pytree, such as a KV cache, after the prompt.
-        logits: `[B, V]` after the prompt, an array or `LazyLogits`.
+        key: A PRNG key. Inside `shard_map` or `pmap`, the devices that share the vocabulary need the same one.
+        step_fn: The model, as a function `step_fn(state, tokens, valid)` that returns `(logits, state)`. `tokens` and
+            the booleans `valid` are `[B, W]`, with each row's valid tokens at the front. It must read those, and return
+            the logits `[B, V]` that follow the last of them. A row with no valid token has finished. It may be any
+            callable, and runs with the weights that it has at the time of this call.
+        state: The model's state after the prompt, such as a KV cache. It is any pytree whose shapes stay fixed.
+        logits: The logits `[B, V]` that follow the prompt, as an array or a `LazyLogits`.
         trie: The options.
-        temperature: A scalar or one for each row. 0 is greedy, with log-probs as at temperature 1.
-        width: The most tokens in a block. `step_fn` is compiled for it and for a few narrower ones, and a call
-            takes the narrowest that holds the rows' runs. A sequence names the widths itself: `trie.run_lengths()`
-            fits a template exactly.
-        vocab_size: The real size of a padded vocabulary, or its `VocabLayout`.
-        vocab_axis: The mesh axis that splits the vocabulary, as for `token_logprobs`.
+        temperature: A scalar, or one for each row. A row with 0 is greedy, and reports its log-probs at temperature 1.
+        width: The largest block width `W`. `step_fn` is compiled for it and for a few narrower ones, and each call uses
+            the narrowest that is enough. Pass a sequence to name the widths yourself, such as `trie.run_lengths()`.
+        vocab_size: The number of real tokens if the head has padding columns, or its `VocabLayout`.
+        vocab_axis: The mesh axis that splits the vocabulary, as `jlogp.Options` explains.
 
     Returns:
-        A `Generation`. Under an outer `jit`, a traced token id outside the vocabulary or a negative temperature gives
-        NaN log-probs.
+        A `Generation`. Every row holds one of the options.
 
     Raises:
-        ValueError: If a concrete token id or temperature is out of range, a shape is wrong, or `step_fn` is found to
-            compute with weights that have been replaced.
+        ValueError: If a token id or a temperature is out of range, a shape is wrong, or `step_fn` is found to compute
+            with weights that have been replaced. Under `jit`, a bad id or temperature gives NaN log-probs.
         TypeError: If `step_fn` does not return logits and a state of the structure that it was given.
 
-    Example:
-        >>> import jax
-        >>> import jax.numpy as jnp
+    Examples:
+        >>> import jax, jax.numpy as jnp
         >>> from jlogp.constrained import TokenTrie, generate
-        >>> logits = jnp.array([[0.0, 1.0, 2.0]])
-        >>> trie = TokenTrie.from_sequences([[1], [2, 1]], eos_id=0)
+        >>> logits, trie = jnp.array([[0.0, 1.0, 2.0]]), TokenTrie.from_sequences([[1], [2, 1]], eos_id=0)
         >>> def step(state, tokens, valid):
         ...     return logits, state
         >>> generate(jax.random.key(0), step, (), logits, trie, temperature=0, width=1).option.tolist()
@@ -120,7 +147,7 @@ def _widths(width: int | Sequence[int], overhead: float) -> tuple[int, ...]:
 
 
 def _ladder(widest: int, overhead: float) -> list[int]:
-    """1, `widest`, and those of 2, 4, 8, 12, 16, 24, ... that differ enough in cost from their neighbours."""
+    """Returns the widths to compile: 1, `widest`, and those of 2, 4, 8, 12, 16, 24, ... that are worth it."""
     powers = [2**power for power in range(widest.bit_length())]
     kept = [widest]
     for width in sorted(powers + [3 * power for power in powers[2:]], reverse=True):
@@ -145,7 +172,7 @@ def _generate(
     chooser = Chooser.make(trie, key, temperature, head)
 
     def unread(progress: _Progress) -> Array:
-        """Tokens before each row's next choice; 0 if it has none ahead, for a forced ending needs no model."""
+        """Counts the tokens to read before each row's next choice. It is 0 if the rest of the option is forced."""
         node = progress.node
         return jnp.where(trie.nodes.num_children[node] > 0, trie.nodes.depth[node] - progress.read, 0)
 
@@ -162,7 +189,7 @@ def _generate(
         return (narrower < longest) & (longest <= width)
 
     def advance_at_each_width(progress: _Progress) -> _Progress:
-        # A loop for each width and not `lax.switch`, whose branches may copy the state.
+        # Each width has a loop of its own, because the branches of a `lax.switch` may copy the state.
         for narrower, width in zip((0, *widths), widths, strict=False):
             progress = lax.while_loop(
                 functools.partial(fits, narrower, width), functools.partial(advance, width), progress

@@ -18,12 +18,13 @@ from jlogp.constrained.trie import TokenTrie
 
 StepFn = Callable[[Any, Array, Array], tuple[Logits, Any]]
 T = TypeVar("T")
-CPU_CALL_TOKENS, ACCELERATOR_CALL_TOKENS = 20, 256  # tokens that take as long as reading the weights once does
+# A model call must read all weights once. That takes about as long as the arithmetic for this many tokens.
+CPU_CALL_TOKENS, ACCELERATOR_CALL_TOKENS = 20, 256
 _KINDS_OF_LOGITS = (Array, np.ndarray, LazyLogits)
 
 
 class Head(NamedTuple):
-    """The options of the functions of logits that describe the vocabulary."""
+    """The options that describe the vocabulary, to be passed on to each function of logits."""
 
     vocab_size: int | VocabLayout | None
     vocab_axis: Hashable
@@ -35,7 +36,7 @@ def count_tokens(logits: Logits, head: Head) -> int:
 
 
 def call_overhead(batch: int) -> float:
-    """What a model call costs beyond its tokens, as a number of further tokens in each row."""
+    """Estimates the fixed cost of a model call, as the number of extra tokens in each row that would cost as much."""
     return (CPU_CALL_TOKENS if jax.default_backend() == "cpu" else ACCELERATOR_CALL_TOKENS) / max(1, batch)
 
 
@@ -52,7 +53,7 @@ def check_inputs(logits: Logits, trie: TokenTrie, head: Head) -> None:
 
 
 def call(step_fn: StepFn, state: Any, tokens: Array, valid: Array, like: Logits, head: Head) -> tuple[Logits, Any]:
-    """`step_fn` on a block. `like` are the prompt's logits: the block's rows are sharded as theirs are."""
+    """Calls `step_fn` on a block, and checks its results. The rows are sharded like the prompt's logits, `like`."""
     rows = as_spec(*explicit_layout(as_head("logits", like))[0])
     copy = jax.tree.map(lambda leaf: leaf, state)  # It may update a dict or an NNX module in place.
     result = step_fn(copy, _reshard(tokens, like, rows), _reshard(valid, like, rows))
@@ -69,7 +70,7 @@ def call(step_fn: StepFn, state: Any, tokens: Array, valid: Array, like: Logits,
 
 
 def replicated(x: Array) -> Array:
-    """The walk's own arrays are small, so on a mesh with Explicit axes every device keeps all of them."""
+    """Replicates `x` over any Explicit mesh axes. The arrays that track the position in the trie are small."""
     return _reshard(x, x, jax.P())
 
 
@@ -79,7 +80,7 @@ def _reshard(x: Array, like: Any, spec: jax.P) -> Array:
 
 
 def materialize(logits: Logits, head: Head) -> tuple[Array, Head]:
-    """Every column of the logits, as an array, and the options that go with that."""
+    """Computes all columns of the logits, padding included. Returns the array, and the options that describe it."""
     if not isinstance(logits, LazyLogits):
         return logits, head
     size = logits.vocab_size if head.vocab_size is None else head.vocab_size
@@ -87,5 +88,5 @@ def materialize(logits: Logits, head: Head) -> tuple[Array, Head]:
 
 
 def vary_by_row(carry: T, like: Any, head: Head) -> T:
-    """Inside `shard_map`, type a loop's carry as varying like `like`, except that the vocabulary's shards agree."""
+    """Types a loop's carry in `shard_map` as varying over the axes that `like` does, except the vocabulary's."""
     return vary(carry, varying_axes(like) - set(as_axes(head.vocab_axis)))

@@ -13,7 +13,7 @@ MOST_PROGRAMS = 128
 
 
 class Trace:
-    """One trace of `fn(*args)`. Two are equal if they take the same steps on their captured arrays and arguments."""
+    """One trace of `fn(*args)`, as a jaxpr that takes the arrays which `fn` captured as its first arguments."""
 
     def __init__(self, fn: Callable[..., Any], *args: Any):
         # JAX remembers the trace of a function object, so this one is new each time.
@@ -25,18 +25,21 @@ class Trace:
         self.may_be_differentiated = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((self.captured, args)))
 
     def compiled(self) -> Callable[..., Any]:
-        """A jitted function of the captured arrays and then the arguments' leaves, which keeps none of them alive.
+        """Returns a jitted function of the captured arrays and the arguments' leaves. Equal traces share one.
 
-        As constants of the program, the weights of a 135M model would make compilation several times slower.
+        It keeps none of the arrays alive. If they were constants of the program instead, the weights of even a 135M
+        model would make compilation several times slower.
         """
         return _compile(_Steps(self.jaxpr, self.results, self.may_be_differentiated))
 
     def held_by_inner_jits(self) -> list[Any]:
-        """The arrays that a `jax.jit` inside the function captured, at whatever time JAX first traced it."""
+        """Returns the arrays that a `jax.jit` inside the function captured when JAX first traced it."""
         return list(_inner_constants(self.jaxpr, set()))
 
 
 class _Steps:
+    """A cache key that is equal for jaxprs that compute the same."""
+
     def __init__(self, jaxpr: Any, results: Any, with_rules: bool):
         self.jaxpr, self.results = jaxpr, results
         self.key = results, with_rules, structure(jaxpr, with_rules)

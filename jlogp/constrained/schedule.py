@@ -1,8 +1,8 @@
-"""Plan, on the host, a walk in which a few lanes read every prefix of a trie exactly once.
+"""Plan, on the host, how `score_options` reads every prefix of a trie exactly once.
 
-A lane holds one copy of the model's state and reads a block of tokens a step. At a choice it saves its state in a slot
-and goes on with one child; idle lanes load that slot for the others. The latest slot is served first, which keeps the
-slots few.
+The model runs on a few lanes at once. A lane holds one copy of the model's state, and reads one block of tokens in each
+step. Where the trie branches, the lane saves its state in a slot and continues with one child, and idle lanes load that
+slot to take the other children. The newest slot is served first, as in a depth-first search, so few are needed.
 """
 
 import dataclasses
@@ -17,29 +17,29 @@ from jlogp.constrained.trie import TokenTrie, padded
 
 
 class Schedule(NamedTuple):
-    """Each field is `[steps, lanes]`, and -1 for nothing to do."""
+    """What each lane does in each step. Every field is `[steps, lanes]`, with -1 where there is nothing to do."""
 
-    load: np.ndarray  # the slot that the lane takes its state from before the step
-    node: np.ndarray  # the lane reads tokens `start` to `stop` of the path to `node`
+    load: np.ndarray  # The lane loads its state from this slot before the step.
+    node: np.ndarray  # The lane reads tokens `start` to `stop` of the path to this node.
     start: np.ndarray
     stop: np.ndarray
-    save: np.ndarray  # the slot that gets the lane's state after the step
+    save: np.ndarray  # The lane saves its state in this slot after the step.
 
 
 @dataclasses.dataclass
 class _Fork:
     slot: int
     depth: int
-    waiting: list[int]  # children that no lane has taken yet
+    waiting: list[int]  # No lane has taken these children yet.
 
 
 def _read_ends(trie: TokenTrie) -> np.ndarray:
-    """Where reading stops in each node. Nothing follows an end token, so it is never read."""
+    """Returns the depth at which reading stops in each node. Nothing follows an end token, so it is never read."""
     return np.asarray(trie.nodes.depth) - (np.asarray(trie.nodes.num_children) == 0)
 
 
 def cheapest(trie: TokenTrie, lanes: Iterable[int], widths: Iterable[int], overhead: float) -> tuple[int, int]:
-    """The lanes and width with the least estimated work, if a call costs `overhead` tokens on top of its own."""
+    """Picks the number of lanes and the width with the least estimated work. A call costs `overhead` extra tokens."""
     begins, ends = trie.node_begins(), _read_ends(trie)
     runs = ends[: len(begins)] - begins
     lengths, counts = np.unique(runs, return_counts=True)
@@ -48,18 +48,19 @@ def cheapest(trie: TokenTrie, lanes: Iterable[int], widths: Iterable[int], overh
         lanes, width = shape
         blocks = -(-lengths // width) @ counts
         longest_path = ends.max() * blocks / max(1, runs.sum())
-        return (longest_path + (blocks - longest_path) / lanes) * (overhead + lanes * width)  # Brent's bound on steps
+        # The first factor is Brent's bound on the number of steps, and the second is the cost of one step.
+        return (longest_path + (blocks - longest_path) / lanes) * (overhead + lanes * width)
 
     return min(itertools.product(lanes, widths), key=work)
 
 
 def plan(trie: TokenTrie, lanes: int, width: int) -> tuple[Schedule, int]:
-    """The schedule, and the number of slots that it uses. At the start, slot 0 holds the state after the prompt."""
+    """Returns the schedule and the number of slots that it uses. Slot 0 starts with the state after the prompt."""
     _, depths, first_child, num_children = (field.tolist() for field in jax.device_get(trie.nodes))
     ends = _read_ends(trie).tolist()
 
     def onward(node: int, depth: int) -> list[int]:
-        """The nodes with something to read, after `depth` tokens of the path to `node`."""
+        """Returns the nodes that have something to read after `depth` tokens of the path to `node`."""
         if depth < ends[node]:
             return [node]
         children = range(first_child[node], first_child[node] + num_children[node])

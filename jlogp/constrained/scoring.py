@@ -1,5 +1,7 @@
 """The model's exact log-prob of every option, reading each common prefix once."""
 
+from __future__ import annotations
+
 import functools
 import operator
 from collections.abc import Callable, Hashable
@@ -11,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jlogp._api.logprobs import gather_logprobs
+from jlogp._base.scopes import scoped
 from jlogp._base.shapes import check_shape
 from jlogp._logits.layout import VocabLayout
 from jlogp._logits.lazy import Logits
@@ -28,18 +31,19 @@ from jlogp.constrained.schedule import Schedule, cheapest, plan
 from jlogp.constrained.trie import TokenTrie, padded
 from jlogp.constrained.weights import jit_with_current_weights
 
-MOST_ROWS = 32  # lanes times batch, unless told otherwise; each row holds a copy of its state
+MOST_ROWS = 32  # By default, lanes times batch is at most this, because each row holds a copy of its state.
 MOST_WIDTH = 16
-MOST_GATHERED = 64  # past this many children, a block's few rows of logits are smaller than their gathered columns
+MOST_GATHERED = 64  # With more children than this, whole rows of logits are smaller than the gathered columns.
 
 
 class _Sizes(NamedTuple):
     width: int
     slots: int
-    root_children: int  # the most tokens that can follow the prompt
-    children: int  # the most that can follow any other token
+    root_children: int  # At most this many tokens can follow the prompt.
+    children: int  # At most this many can follow any other token.
 
 
+@scoped
 def score_options(
     step_fn: StepFn,
     state: Any,
@@ -51,27 +55,35 @@ def score_options(
     vocab_axis: Hashable = None,
     vocab_grad: str | None = None,
 ) -> Array:
-    """The log-prob, over the whole vocabulary, that the model writes each option and then any of the end tokens.
+    """Computes the model's log-prob of writing each option and then ending.
+
+    Every token is normalised over the whole vocabulary, and the scores are not divided by length. A prefix that several
+    options share is read only once. The scores cannot be differentiated by `grad`; to train on options, use
+    `token_logprobs`.
 
     Args:
-        step_fn: As for `generate`. Every token needs its logits, so such a function reads one token a call. One that
-            returns the logits `[B, W, V]` after every token reads whole runs.
-        state: Any pytree, such as a KV cache, after the prompt.
-        logits: `[B, V]` after the prompt, an array or `LazyLogits`.
-        trie: The options. The walk is planned on the host, so a jitted caller must close over the trie.
-        lanes: How many branches of the trie run at once under `jax.vmap`, each with its own copy of the state.
-        vocab_size: As for `generate`.
-        vocab_axis: As for `generate`.
-        vocab_grad: As for `token_logprobs`.
+        step_fn: The model, as for `generate`. Every token needs its logits here, so a function that returns `[B, V]` is
+            called once for each token. It may instead return the logits `[B, W, V]` after every token of the block,
+            which is faster.
+        state: The model's state after the prompt, such as a KV cache. It is any pytree whose shapes stay fixed.
+        logits: The logits `[B, V]` that follow the prompt, as an array or a `LazyLogits`.
+        trie: The options. Its values are needed on the host, so a jitted caller must close over it.
+        lanes: How many branches of the trie run at once under `jax.vmap`, each with its own copy of the state. By
+            default it is chosen to suit the trie, with at most 32 rows in all.
+        vocab_size: The number of real tokens if the head has padding columns, or its `VocabLayout`.
+        vocab_axis: The mesh axis that splits the vocabulary, as `jlogp.Options` explains.
+        vocab_grad: The option of that name, which `jlogp.Options` explains.
 
     Returns:
-        Log-probs `[B, options]`.
+        Log-probs `[B, options]`, in the order in which the options were given.
 
     Raises:
-        ValueError: Where `generate` does, or if `lanes` is below 1.
-        TypeError: Where `generate` does, or if the trie is traced.
+        ValueError: If a token id is past the vocabulary, a shape is wrong, `lanes` is below 1, or `step_fn` is found to
+            compute with weights that have been replaced.
+        TypeError: If the trie is traced, or `step_fn` does not return logits and a state of the structure that it was
+            given.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from jlogp.constrained import TokenTrie, score_options
         >>> logits = jnp.log(jnp.array([[0.2, 0.3, 0.5]]))
@@ -111,14 +123,18 @@ def _score(
     trie: TokenTrie,
     schedule: Schedule,
 ) -> Array:
-    """`totals[i]` is the log-prob `[B]` of a path up to and including `trie.tokens[i]`."""
+    """Runs the schedule. `totals[i]` collects the log-prob `[B]` of the path up to and including `trie.tokens[i]`."""
     sizes, head = static
     batch, lanes = logits.shape[0], schedule.node.shape[1]
     step = functools.partial(call, step_fn, like=logits, head=head)
     changing, step_changing = _without_constants(step, state, _block(batch, sizes.width))
 
     def read(state: list[Array], node: Array, start: Array, stop: Array) -> tuple[list[Array], Array, Array]:
-        """One lane's step: the places `[W, K]` of what may follow each token, and their log-probs from the first on."""
+        """Runs one step of one lane.
+
+        Returns its new state, the positions `[W, K]` in `trie.tokens` of the tokens that may follow each token of the
+        block, and the log-prob of reaching each of those from the block's first token.
+        """
         tokens, valid = trie.spell(node[None], start[None], (stop - start)[None], sizes.width)
         next_logits, state = step_changing(state, jnp.repeat(tokens, batch, 0), jnp.repeat(valid, batch, 0))
         expected = (batch, sizes.width, None) if next_logits.ndim == 3 else (batch, None)
@@ -147,7 +163,10 @@ def _score(
 
 
 def _next_places(trie: TokenTrie, node: Array, depths: Array, valid: Array, size: int) -> Array:
-    """`[W, size]`: where `trie.tokens` has each token possible at `depths` on the way through `node`, or its end."""
+    """Finds the tokens that are possible at each of `depths [W]` on the path through `node`.
+
+    Returns their positions `[W, size]` in `trie.tokens`. Unused entries point past its end.
+    """
     offsets = jnp.arange(size, dtype=jnp.int32)[None]
     at_choice = depths[:, None] == trie.nodes.depth[node]
     present = valid[:, None] & (offsets < jnp.where(at_choice, trie.nodes.num_children[node], 1))
@@ -156,7 +175,7 @@ def _next_places(trie: TokenTrie, node: Array, depths: Array, valid: Array, size
 
 
 def _logprobs_at(logits: Logits, trie: TokenTrie, places: Array, head: Head) -> Array:
-    """`[W, K, B]`: the log-probs of the tokens at `places [W, K]`, under `[B, W, V]` logits, or `[B, V]` if W is 1."""
+    """Returns the log-probs `[W, K, B]` of the tokens at `places [W, K]`. The logits are `[B, W, V]`, or `[B, V]`."""
     batch, size = logits.shape[0], places.shape[1]
     tokens = trie.tokens.at[places].get(mode="fill", fill_value=-1)
     ids = jnp.tile(trie.with_other_ends(tokens), (batch, 1)).reshape(*logits.shape[:-1], size + len(trie.other_ends))
@@ -171,7 +190,7 @@ def _logprobs_at(logits: Logits, trie: TokenTrie, places: Array, head: Head) -> 
 
 
 def _copy(source: list[Array], rows: Array, target: list[Array], target_rows: Array) -> list[Array]:
-    """`target[target_rows] = source[rows]` where neither is -1, in place: a scatter would move every lane's state."""
+    """Sets `target[target_rows] = source[rows]` where neither is -1. A scatter would also move the unchanged rows."""
     wanted = (rows >= 0) & (target_rows >= 0)
     (order,) = jnp.nonzero(wanted, size=len(wanted))
 
@@ -184,7 +203,7 @@ def _copy(source: list[Array], rows: Array, target: list[Array], target_rows: Ar
 
 @jit_with_current_weights
 def _logits_rank(head: Head, step_fn: StepFn, state: Any, logits: Logits) -> Array:
-    """An empty array with as many axes as `step_fn`'s logits. The model is traced for it, but not run."""
+    """Returns an empty array with as many axes as `step_fn`'s logits. The model is traced for this, but not run."""
     result = jax.eval_shape(lambda: call(step_fn, state, *_block(logits.shape[0], 1), logits, head)[0])
     return jnp.zeros((0,) * result.ndim)
 
@@ -194,7 +213,7 @@ def _block(batch: int, width: int) -> tuple[Array, Array]:
 
 
 def _without_constants(step: Callable, state: Any, block: tuple[Array, Array]) -> tuple[list[Array], Callable]:
-    """The leaves of `state` that change, and `step` on those alone: lanes then share any weights in the state."""
+    """Returns the leaves of `state` that `step` changes, and `step` as a function of those. Lanes share the others."""
     leaves, structure = jax.tree.flatten(state)
     changed = [i for i, leaf in enumerate(jax.tree.leaves(step(state, *block)[1])) if leaf is not leaves[i]]
 

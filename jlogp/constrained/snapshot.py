@@ -1,4 +1,4 @@
-"""A record of what a Python callable can read, to tell whether an earlier trace of it still holds."""
+"""Record everything that a Python callable can read, to tell later whether an earlier trace of it is still valid."""
 
 import functools
 import gc
@@ -25,12 +25,13 @@ _IMPLICIT = ("__call__", "__getattr__", "__getitem__", "__iter__", "__init__", "
 
 
 class Snapshot:
-    """Everything that `root` can reach through closures, global names, attributes and containers, without a call.
+    """A record of the objects that `root` can reach through closures, global names, attributes and containers.
 
     Attributes:
-        key: It is equal for two snapshots of the same code, values and arrays, while those arrays are alive.
-        arrays: The JAX and NumPy arrays among them, each as its `owner`, by `id`.
-        is_whole: False if there was too much to look through.
+        key: A hashable summary. Two snapshots have equal keys if they found the same code, values and arrays, provided
+            that those arrays are still alive.
+        arrays: The JAX and NumPy arrays that were found, keyed by `id`. A NumPy view is recorded as its `owner`.
+        is_whole: False if the search gave up because there were too many objects.
         has_hidden_state: True if something, such as a NumPy array, could change without changing the key.
     """
 
@@ -47,6 +48,7 @@ class Snapshot:
         self.key, self.is_whole = tuple(self._key), not self._waiting
 
     def _visit(self, x: Any) -> Hashable:
+        """Queues the objects that `x` refers to, and returns what `x` itself adds to the key."""
         kind: Any = type(x)
         role = _role(kind)
         if role == "value":
@@ -82,7 +84,7 @@ class Snapshot:
         return parts
 
     def _namespace_parts(self, x: Any) -> list[Any]:
-        """Only members that some code names are followed, or one import would lead to every package."""
+        """Lists the members of a class or module that some code names. Following all would lead to every package."""
         if _is_library(x.__module__ if isinstance(x, type) else x.__name__):
             return []
         members, bases = vars(x), x.__bases__ if isinstance(x, type) else ()
@@ -92,7 +94,7 @@ class Snapshot:
 
 
 def owner(x: Any) -> Any:
-    """A JAX array itself, or the NumPy array that `x` is a view of: a trace captures views of those."""
+    """Returns a JAX array itself, or the NumPy array that `x` is a view of, since a trace may capture only a view."""
     if isinstance(x, jax.Array | jax.Ref):
         return x
     x = np.asarray(x)
@@ -115,7 +117,7 @@ def _role(kind: type) -> Literal["value", "number", "array", "opaque", "object"]
 
 
 def _describe(x: Any) -> tuple[Hashable, list[Any]]:
-    """What identifies an object apart from its parts, and those parts."""
+    """Returns what identifies an object apart from the objects that it refers to, and a list of those."""
     kind = type(x)
     if kind in _CONTAINERS:
         return None, gc.get_referents(x)
@@ -150,7 +152,7 @@ class _Itself:
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    """The globals and attributes that code names, and its strings, which `getattr` may be given."""
+    """Lists the globals and attributes that `code` names, and its string constants, which it may pass to `getattr`."""
     strings = (const for const in code.co_consts if isinstance(const, str) and const.isidentifier())
     inner = (name for const in code.co_consts if isinstance(const, types.CodeType) for name in _names_in(const))
     return tuple(dict.fromkeys((*code.co_names, *strings, *inner)))

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-MAX_TOKENS = 2**30  # in all, end tokens included, so that a padded index fits int32
-MAX_OPTION_TOKENS = 2**16 - 1  # building takes a pass for each level, and results hold a row of the longest option
+MAX_TOKENS = 2**30  # This counts all options with their end tokens, and keeps a padded index within int32.
+# Building takes one pass for each token of the longest option, and each row of a result has room for that option.
+MAX_OPTION_TOKENS = 2**16 - 1
 MAX_TOKEN_ID = 2**31 - 2
 
 Encode = Callable[[str], Sequence[int]]
@@ -22,67 +23,81 @@ EndIds = int | Sequence[int]
 class Nodes(NamedTuple):
     """A node is a run of tokens that ends at a choice or, in a leaf, with the end token. Node 0 is the root."""
 
-    option: Array  # the first option that passes through the node, which spells the path to it
-    depth: Array  # tokens on the path up to the node's end
-    first_child: Array  # children are consecutive, in the order of their first tokens
-    num_children: Array  # 0, or at least 2
+    option: Array  # The first option that passes through the node; its tokens spell the path to it.
+    depth: Array  # The number of tokens on the path up to the node's end.
+    first_child: Array  # A node's children are consecutive, in the order of their first tokens.
+    num_children: Array  # It is 0 or at least 2.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class TokenTrie:
-    """The options that a model may answer with. Build one with `from_strings`, `from_prompt` or `from_sequences`.
+    """The options that a model may answer with, as a prefix tree of their tokens.
 
-    Its arrays are padded to powers of two, so tries with the same `padded_size` and number of end tokens share
-    compiled code.
+    Build one with `from_strings`, `from_prompt` or `from_sequences`, and pass it to `generate` or `score_options`. It
+    is a pytree of int32 arrays that are padded to powers of two, so tries with the same `padded_size` and the same
+    number of end tokens share one compilation of `generate`.
+
+    Attributes:
+        num_options: The number of options, duplicates included, as a scalar array.
+        max_length: The room for the longest option and its end token. Leave this many places free in a KV cache.
+
+    Examples:
+        >>> from jlogp.constrained import TokenTrie
+        >>> trie = TokenTrie.from_sequences([[5, 6, 7], [5, 6, 8]], eos_id=0)
+        >>> int(trie.num_options), trie.max_length, trie.run_lengths()
+        (2, 32, (2,))
     """
 
-    tokens: Array  # every option and its end token, one after another
-    starts: Array  # [options]: where each begins in `tokens`
-    leaves: Array  # [options]: the node where each ends; duplicates share one
+    tokens: Array  # Every option and its end token, one after another.
+    starts: Array  # [options]: where each option begins in `tokens`.
+    leaves: Array  # [options]: the node in which each option ends. Duplicates share one.
     nodes: Nodes
     num_options: Array
     eos_id: Array  # The first end token stands for all of them in `tokens`.
-    other_ends: Array  # These are the rest, [end tokens - 1].
+    other_ends: Array  # These are the other end tokens.
     largest_token: Array
-    max_length: int = dataclasses.field(metadata={"static": True})  # room for the longest option and its end token
+    max_length: int = dataclasses.field(metadata={"static": True})
 
     @property
     def padded_size(self) -> tuple[int, int, int]:
-        """Room for options, for tokens in all, and for the tokens of one option."""
+        """The room that the arrays have: for options, for all their tokens, and for the tokens of one option."""
         return len(self.starts), len(self.tokens), self.max_length
 
     def run_lengths(self) -> tuple[int, ...]:
-        """How many tokens the model may have to read between two choices: as `generate`'s `width`, an exact fit."""
+        """Lists the lengths of the forced runs between choices. Pass them to `generate` as `width` for an exact fit."""
         begins = self.node_begins()
         _, depth, _, num_children = (field[: len(begins)] for field in jax.device_get(self.nodes))
         runs = (depth - begins)[(num_children > 0) & (depth > 0)]
         return tuple(np.unique(runs).tolist()) or (1,)
 
     def node_begins(self) -> np.ndarray:
-        """The depth at which each node begins, without padding."""
+        """Returns the depth at which each real node begins."""
         _, depth, first_child, num_children = jax.device_get(self.nodes)
         parents = np.argsort(first_child)  # Every node but the root is a child, in this order.
         return np.concatenate([[0], np.repeat(depth[parents], num_children[parents])])
 
     def index(self, node: Array, depth: Array) -> Array:
-        """Where in `tokens` the path to `node` has its token number `depth`."""
+        """Returns the position in `tokens` of token number `depth` of the path to `node`."""
         return self.starts[self.nodes.option[node]] + depth
 
     def spell(self, node: Array, start: Array, counts: Array, width: int) -> tuple[Array, Array]:
-        """`[B, width]`: `counts` tokens of the path to `node` from `start` on, then end tokens; and which are which."""
+        """Reads `counts [B]` tokens of the paths to `node [B]`, beginning at `start [B]`.
+
+        Returns them as `[B, width]`, padded with the end token, and booleans that mark the real ones.
+        """
         offsets = jnp.arange(width, dtype=jnp.int32)[None]
         valid = offsets < counts[:, None]
         return jnp.where(valid, self.tokens[self.index(node, start)[:, None] + offsets], self.eos_id), valid
 
     def with_other_ends(self, tokens: Array) -> Array:
-        """Each row of `tokens [N, K]` and then `other_ends`, or -1 for those in a row that has no end token."""
+        """Appends `other_ends` to each row of `tokens [N, K]` that holds the first end token, and -1s to the others."""
         others = jnp.where((tokens == self.eos_id).any(1, keepdims=True), self.other_ends[None], -1)
         return jnp.concatenate([tokens, others], axis=1)
 
     @classmethod
     def from_sequences(cls, sequences: Iterable[Sequence[int]], *, eos_id: EndIds) -> "TokenTrie":
-        """A trie of token sequences.
+        """Builds a trie from options that are already tokenised.
 
         Args:
             sequences: The options' token ids, without an end token. They may be empty, repeat, or begin one another.
@@ -95,7 +110,7 @@ class TokenTrie:
             ValueError: If there is no option or no end token, an id is negative, or an option holds an end token.
             TypeError: If an id is not an integer.
 
-        Example:
+        Examples:
             >>> from jlogp.constrained import TokenTrie
             >>> int(TokenTrie.from_sequences([[5], [5, 6]], eos_id=[0, 2]).num_options)
             2
@@ -115,12 +130,12 @@ class TokenTrie:
             "other_ends": np.array(end_ids[1:], np.int32),
             "largest_token": np.int32(max(tokens.max(), *end_ids)),
         }
-        with jax.ensure_compile_time_eval():  # a trie built inside a jitted function is still a constant
+        with jax.ensure_compile_time_eval():  # A trie that is built inside a jitted function is then still a constant.
             return cls(**jax.device_put(trie), max_length=padded(int(lengths.max()), least=32))
 
     @classmethod
     def from_strings(cls, options: Iterable[str], encode: Encode, *, eos_id: EndIds, prefix: str = "") -> "TokenTrie":
-        """A trie of the tokens that follow `encode(prefix)` in each `encode(prefix + option)`.
+        """Builds a trie from strings. Each option is the part of `encode(prefix + option)` after `encode(prefix)`.
 
         Args:
             options: The strings.
@@ -137,7 +152,7 @@ class TokenTrie:
                 handles such a prefix.
             TypeError: If an option is not a string, or `encode` returns anything but a flat list of ids.
 
-        Example:
+        Examples:
             >>> from jlogp.constrained import TokenTrie
             >>> trie = TokenTrie.from_strings(["yes", "no"], lambda text: list(text.encode()), eos_id=0)
             >>> trie.tokens[:4].tolist()
@@ -159,9 +174,10 @@ class TokenTrie:
     def from_prompt(
         cls, prompt: str, options: Iterable[str], encode: Encode, *, eos_id: EndIds
     ) -> tuple[list[int], "TokenTrie"]:
-        """The prompt's tokens for the model to read, and a trie of what follows them in each `encode(prompt + option)`.
+        """Tokenises a prompt, and builds a trie of what follows those tokens in each `encode(prompt + option)`.
 
-        Where a token spans the boundary, the prompt's tokens stop before it and the trie spells the rest.
+        If a token spans the end of the prompt, as `" yes"` does after `"Answer: "`, the prompt's tokens stop before it
+        and the trie holds the rest.
 
         Args:
             prompt: The text before an option.
@@ -176,7 +192,7 @@ class TokenTrie:
             ValueError: Where `from_sequences` does.
             TypeError: Where `from_strings` does.
 
-        Example:
+        Examples:
             >>> from jlogp.constrained import TokenTrie
             >>> tokens, trie = TokenTrie.from_prompt("A:", ["yes", "no"], lambda text: list(text.encode()), eos_id=0)
             >>> tokens
@@ -190,7 +206,7 @@ class TokenTrie:
 
 
 def padded(size: int, least: int = 1) -> int:
-    """The next power of two."""
+    """Rounds `size` up to a power of two, and to at least `least`."""
     return max(least, 1 << (size - 1).bit_length())
 
 
@@ -218,7 +234,7 @@ def _encoded(encode: Encode, text: str) -> list[int]:
 
 
 def _split(context: list[int], whole: list[int]) -> tuple[int, list[int]]:
-    """How many tokens of `context` begin `whole`, and the rest of `whole`."""
+    """Returns the length of the common prefix of `context` and `whole`, and the rest of `whole`."""
     kept = len(context)
     while whole[:kept] != context[:kept]:
         kept -= 1
@@ -226,7 +242,7 @@ def _split(context: list[int], whole: list[int]) -> tuple[int, list[int]]:
 
 
 def _flatten(sequences: Iterable[Sequence[int]], end_ids: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """All tokens in one array, with the end token after each option, and each option's length with it."""
+    """Returns all options in one array, each followed by the end token, and their lengths including that token."""
     rows = [row.tolist() if hasattr(row, "tolist") else row for row in sequences]
     try:
         lengths = np.fromiter(map(len, rows), np.int64, len(rows))
@@ -252,7 +268,7 @@ def _flatten(sequences: Iterable[Sequence[int]], end_ids: list[int]) -> tuple[np
 
 
 def _checked_end_ids(eos_id: EndIds) -> list[int]:
-    """The end tokens without repeats, which would count twice in the probability of ending."""
+    """Returns the end tokens without repeats, which would count twice in the probability of ending."""
     ids = np.atleast_1d(eos_id)
     if not ids.size:
         raise ValueError("eos_id is empty: an option needs at least one end token.")
@@ -275,7 +291,7 @@ def _check_size(lengths: np.ndarray) -> None:
 def _build_nodes(
     tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, capacity: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The fields of `Nodes` as rows, and each option's leaf.
+    """Builds the tree. Returns the fields of `Nodes` as the rows of one array, and each option's leaf.
 
     Each level groups the open options by (node, next token). A node with several groups ends there, and they become its
     children. An option is closed once it is alone in its group or has ended.

@@ -33,7 +33,7 @@ class _Entry(NamedTuple):
 
 @jax.tree_util.register_static
 class _Cache:
-    """The traces for one set of argument types."""
+    """The traces for one set of argument types, by the key of their `Snapshot`."""
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, _Entry] = {}
@@ -42,12 +42,12 @@ class _Cache:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _cache_for(static: Hashable, *args: Any) -> _Cache:
-    """JAX traces this once for each set of argument types and each configuration, such as x64 or the current mesh."""
+    """Makes JAX keep one `_Cache` for each set of argument types and each configuration, such as x64 or the mesh."""
     return _Cache()
 
 
 def jit_with_current_weights(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`jit` for `fn(static, step_fn, state, *args)`, where `step_fn` is any callable."""
+    """Jits `fn(static, step_fn, state, *args)`, where `step_fn` is any callable, whose weights may change."""
 
     def run(static: Hashable, step_fn: StepFn, state: Any, *args: Any) -> Any:
         weights, rest = _flatten(step_fn)
@@ -78,7 +78,7 @@ def jit_with_current_weights(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _flatten(step_fn: StepFn) -> tuple[list[Any], Any]:
-    """The weights of a pytree or of a method of one, which may change without a new trace, and the rest of it."""
+    """Splits a pytree, or a method of one, into its weights and the rest. Those weights change without a new trace."""
     if not callable(step_fn):
         raise TypeError(f"step_fn must be callable, but is a {type(step_fn).__name__}")
     exposed = Partial(step_fn.__func__, step_fn.__self__) if inspect.ismethod(step_fn) else step_fn
@@ -94,11 +94,12 @@ def _is_concrete(x: Any) -> bool:
 
 
 def _unreachable(traced: Trace, now: Snapshot) -> list[Any]:
+    """Returns the arrays that the trace captured but the snapshot did not find."""
     return [x for x in map(owner, traced.captured) if id(x) not in now.arrays] if now.is_whole else []
 
 
 def _replaced(traced: Trace, now: Snapshot, cache: _Cache) -> list[Any]:
-    """The captured arrays that the function could reach in an earlier call and cannot reach now."""
+    """Returns the captured arrays that the function could reach in an earlier call but cannot reach now."""
     return [x for x in _unreachable(traced, now) if id(x) in cache.once_reachable]
 
 
@@ -111,8 +112,10 @@ def _may_be_stale(traced: Trace, now: Snapshot, cache: _Cache) -> bool:
 
 
 def _remember(cache: _Cache, now: Snapshot, compiled: Callable[..., Any], captured: list[Any]) -> None:
+    """Caches the compiled trace, unless it depends on something whose change a later snapshot would miss."""
     cache.once_reachable.update(now.arrays)
-    # With no NumPy array in reach, one in the trace is a constant that the function computed, such as a rotary table.
+    # If the function can reach no NumPy array, then one in the trace is a constant that it computed, such as a rotary
+    # table.
     is_explained = all(id(x) in now.arrays or not isinstance(x, Array | jax.Ref) for x in captured)
     if now.is_whole and not now.has_hidden_state and is_explained:
         getters: list[Any] = [weakref.ref(x) if id(x) in now.arrays else lambda x=x: x for x in captured]

@@ -1,8 +1,12 @@
-"""The small formulas around a policy's log-probs.
+"""The small formulas of RL and preference training: advantages, policy losses, KL estimates and reductions.
 
-`mask` is non-zero on live entries. It is applied to the inputs, so a masked entry gives exactly 0 and no gradient,
-even if it holds NaN. Results are f32, or f64 for f64 inputs. A setting such as `beta` is a scalar, or spread from the
-left. Outside its range it raises `ValueError`, or gives NaN if it is traced.
+All of them are jitted already, and follow the same rules:
+
+- `mask` is non-zero on the entries that count, which are called live. It is not a weight. A masked entry gives exactly
+  0 and no gradient, even if it holds NaN.
+- Results are float32, or float64 if an input is.
+- A numeric setting, such as `beta` or `clip_low`, is a scalar or has one value for each row, and may be traced. A value
+  that is out of range raises `ValueError`. Under `jit`, where it cannot be checked, it gives NaN.
 """
 
 from jlogp.rl.advantages import group_advantages

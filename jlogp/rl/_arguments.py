@@ -1,4 +1,4 @@
-"""How every function of `jlogp.rl` checks, widens and masks its arguments."""
+"""Check, cast and mask the arguments of the functions of `jlogp.rl`. The rules go by each argument's name."""
 
 import functools
 import inspect
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jlogp._api.packing import checked_padding_id, checked_segments, is_padding, misnumbered_rows, sequence_totals
+from jlogp._base.scopes import scoped
 from jlogp._base.shapes import as_array, check_per_token, check_shape, first_offender, per_token, result_dtype
 from jlogp._sweep.normalise import TokenStats
 
@@ -32,10 +33,11 @@ _STATISTICS = {"logprobs": "logprobs", "old_logprobs": "logprobs", "ref_logprobs
 
 
 def jitted(fn: Callable[P, jax.Array]) -> Callable[P, jax.Array]:
-    """`jit`, after the checks that need the arguments' values."""
+    """Jits `fn`, but first checks its arguments outside the `jit`, where their values can still be read."""
     signature = inspect.signature(fn)
     compiled = jax.jit(fn, static_argnames=_STATIC & signature.parameters.keys())
 
+    @scoped
     @functools.wraps(fn)
     def checked(*args: P.args, **kwargs: P.kwargs) -> jax.Array:
         given = {name: _argument(name, x) for name, x in signature.bind(*args, **kwargs).arguments.items()}
@@ -47,6 +49,7 @@ def jitted(fn: Callable[P, jax.Array]) -> Callable[P, jax.Array]:
 
 
 def _argument(name: str, x: Any) -> Any:
+    """Checks the argument `name`, and converts it to an array unless it is static or None."""
     if name in _CHOICES and x not in _CHOICES[name]:
         raise ValueError(f"{name} must be one of {list(_CHOICES[name])}, not {x!r}")
     if name == "padding_id":
@@ -85,7 +88,7 @@ def _segments(segment_ids: Any, padding_id: int, mask: Any) -> jax.Array:
 
 
 def setting(name: str, value: ArrayLike | None, like: jax.Array) -> jax.Array:
-    """`value`, ready to broadcast against `like`, and NaN where it is out of range. A limit of None is infinite."""
+    """Shapes `value` to broadcast against `like`, with NaN where it is out of range. A limit of None is infinite."""
     if value is None and name not in ("dual_clip", "max_log_ratio", "max_weight"):
         raise TypeError(f"{name} must be a number, but is None")
     value = jnp.asarray(math.inf if value is None else value, like.dtype)
@@ -94,7 +97,7 @@ def setting(name: str, value: ArrayLike | None, like: jax.Array) -> jax.Array:
 
 
 def live_only(mask: ArrayLike | None, **named: Any) -> tuple[jax.Array, ...]:
-    """The boolean mask, then each of the equally shaped arrays, widened and with 0 in masked places."""
+    """Returns the mask as booleans, then each named array in float32 or float64 with 0 in its masked places."""
     arrays = {name: jnp.asarray(x) for name, x in named.items()}
     (first, shape), dtype = next((name, x.shape) for name, x in arrays.items()), result_dtype(arrays)
     for name, x in arrays.items():
@@ -112,7 +115,7 @@ class Sequences(NamedTuple):
 
     live: jax.Array
     segment_ids: jax.Array | None
-    unsound: jax.Array  # True on the rows whose traced segment ids a concrete call would have refused.
+    unsound: jax.Array  # This marks the rows whose segment ids would have raised an error had they not been traced.
 
     @classmethod
     def of(cls, live: jax.Array, segment_ids: Any, padding_id: int, *, has_mask: bool) -> "Sequences":
@@ -127,14 +130,14 @@ class Sequences(NamedTuple):
         return cls(live & ~padding, segment_ids, unsound)
 
     def total(self, values: jax.Array) -> jax.Array:
-        """For each token, the sum of `values` over the live tokens of its sequence."""
+        """Returns, for each token, the sum of `values` over the live tokens of its sequence."""
         return sequence_totals(jnp.where(self.live, values, 0), self.segment_ids)
 
     def lengths(self, dtype: Any) -> jax.Array:
-        """For each token, the number of live tokens in its sequence, and at least 1."""
+        """Returns, for each token, the number of live tokens in its sequence, but at least 1."""
         return jnp.maximum(self.total(self.live.astype(jnp.int32)), 1).astype(dtype)
 
 
 def nan_where(bad: jax.Array, x: jax.Array) -> jax.Array:
-    """`x`, with NaN in both its value and its gradient where `bad`."""
+    """Makes both the value and the gradient of `x` NaN where `bad` is true."""
     return x * jnp.where(bad, jnp.nan, 1).astype(x.dtype)

@@ -1,5 +1,7 @@
 """Advantages from the rewards of several completions of one prompt."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -17,22 +19,24 @@ def group_advantages(
     normalize: bool = True,
     eps: float = 1e-6,
 ) -> jax.Array:
-    """GRPO's `(reward - mean) / (std + eps)` in each group, where `std` divides by `n - 1`.
+    """Computes GRPO's advantages: `(reward - mean) / (std + eps)` within each group of completions.
 
     Args:
-        rewards: `[..., N]`. No gradient reaches them.
-        group_size: A group is each run of this many along the last axis, or the whole axis if it is None.
+        rewards: One reward for each completion, `[..., N]`. No gradient reaches them.
+        group_size: The number of completions of each prompt, which are consecutive along the last axis. By default the
+            whole last axis is one group.
         mask: `[..., N]`, non-zero on the rewards that count.
-        normalize: False gives `reward - mean`.
-        eps: It is added to the standard deviation.
+        normalize: Whether to divide by the standard deviation, the one with `n - 1` in its denominator. False gives
+            `reward - mean`, as in Dr. GRPO.
+        eps: A small number that is added to the standard deviation.
 
     Returns:
-        `[..., N]`. Equal rewards give exactly 0, so that their tokens cost nothing in the backward pass.
+        Advantages `[..., N]`. A group of equal rewards gets exactly 0, so the backward pass can skip its tokens.
 
     Raises:
         ValueError: If the shapes differ, `group_size` does not divide `N`, or a concrete `eps` is negative.
 
-    Example:
+    Examples:
         >>> from jlogp import rl
         >>> rl.group_advantages([1.0, 0.0, 3.0, 3.0], group_size=2, normalize=False).tolist()
         [0.5, -0.5, 0.0, 0.0]
@@ -44,7 +48,7 @@ def group_advantages(
     if group_size is not None:
         live, rewards = (x.reshape(*shape[:-1], shape[-1] // group_size, group_size) for x in (live, rewards))
     rewards = jax.lax.stop_gradient(rewards)
-    # The mean of equal numbers may round, so one of them is subtracted first.
+    # The mean of equal numbers can differ from them by rounding. Subtracting one of them first makes it exactly 0.
     rewards -= rewards[..., :1] if mask is None else rewards.max(-1, keepdims=True, where=live, initial=-jnp.inf)
     centred = jnp.where(live, rewards - masked_mean(rewards, live, -1)[..., None], 0)
     if normalize:

@@ -1,5 +1,7 @@
 """Choosing the tokens at which the policy is least sure."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -17,7 +19,9 @@ def high_entropy_mask(
     *,
     axis: int | None = None,
 ) -> jax.Array:
-    """True on the `ceil(fraction * live)` live tokens of highest entropy; a tie goes to the earlier token.
+    """Selects the live tokens with the highest entropy, so that a loss can be restricted to them.
+
+    It keeps `ceil(fraction * n)` of `n` live tokens. Of tokens with equal entropy, the earlier is kept first.
 
     Args:
         entropy: `[..., T]`, or a `TokenStats`. NaN ranks highest, so that it shows in the loss.
@@ -31,7 +35,7 @@ def high_entropy_mask(
     Raises:
         ValueError: If the shapes differ, or a concrete `fraction` is out of range.
 
-    Example:
+    Examples:
         >>> from jlogp import rl
         >>> rl.high_entropy_mask([9.0, 0.1, 2.0], [0, 1, 1], fraction=0.5).tolist()
         [False, False, True]
@@ -39,7 +43,7 @@ def high_entropy_mask(
     live, entropy = live_only(mask, entropy=entropy)
     if not entropy.size:
         return live
-    # A CPU sorts integers several times faster than floats. These are in the same order, with padding lowest.
+    # A CPU sorts integers several times faster than floats. These keys have the entropies' order, masked tokens lowest.
     size = jax.lax.bitcast_convert_type(jnp.abs(entropy), f"int{8 * entropy.itemsize}")
     keys = jnp.where(live, jnp.where(entropy < 0, -size, size), jnp.iinfo(size.dtype).min)
 
@@ -47,7 +51,7 @@ def high_entropy_mask(
         rows = keys.ravel() if axis is None else keys
         return _highest(rows, fraction, axis or 0).reshape(keys.shape)
 
-    # A sort refuses an explicitly sharded axis.
+    # JAX refuses to sort along a dimension that an Explicit mesh axis splits.
     spec = jax.typeof(keys).sharding.spec
     return automatic(highest, mesh_of(keys), spec, keys, fraction) if any(spec) else highest(keys, fraction)
 
@@ -56,7 +60,8 @@ def _highest(keys: jax.Array, fraction: ArrayLike, axis: int) -> jax.Array:
     ordered = jnp.sort(keys, axis, stable=False)
     count = (ordered > jnp.iinfo(keys.dtype).min).sum(axis, keepdims=True).astype(float)
     share = count * setting("fraction", fraction, count)
-    is_whole = share - jnp.floor(share) < share * 2**-22  # 0.3 * 50 is a little over 15 in f32.
+    # In float32, 0.3 * 50 is a little over 15, and must not be rounded up to 16.
+    is_whole = share - jnp.floor(share) < share * 2**-22
     quota = jnp.where(is_whole, jnp.floor(share), jnp.ceil(share)).astype(int)
     lowest_kept = jnp.take_along_axis(ordered, keys.shape[axis] - quota, axis, mode="clip")
     tied, ties_kept = keys == lowest_kept, quota - (ordered > lowest_kept).sum(axis, keepdims=True)

@@ -1,5 +1,7 @@
 """Functions of the ratio between two policies' probabilities of the same tokens."""
 
+from __future__ import annotations
+
 from typing import Any, Literal
 
 import jax
@@ -14,7 +16,7 @@ Level = Literal["token", "sequence"]
 Limit = float | jax.Array | None
 
 MAX_LOG_RATIO = 20.0
-FINITE_LOG_RATIO = 80.0  # Its exponential still fits in f32.
+FINITE_LOG_RATIO = 80.0  # The exponential of this still fits in float32.
 
 
 @jitted
@@ -26,14 +28,16 @@ def approx_kl(
     estimator: Literal["k1", "k2", "k3"] = "k3",
     max_log_ratio: Limit = MAX_LOG_RATIO,
 ) -> jax.Array:
-    """Each token's estimate of KL(policy || reference), for tokens drawn from the policy.
+    """Estimates `KL(policy || reference)` at each token, from the log-probs of tokens that the policy drew.
+
+    For the exact divergence over the whole vocabulary, use `jlogp.kl_divergence`.
 
     Args:
-        logprobs: `[...]` under the policy, or a `TokenStats`.
-        ref_logprobs: `[...]` under the reference.
+        logprobs: The tokens' log-probs `[...]` under the policy, or a `TokenStats`.
+        ref_logprobs: Their log-probs `[...]` under the reference model.
         mask: `[...]`, non-zero on live tokens.
         estimator: With `d = ref_logprobs - logprobs`, k1 is `-d`, k2 is `d**2 / 2` and k3 is `exp(d) - 1 - d`.
-        max_log_ratio: For k3, a larger `d` counts as this and has no gradient. None lifts the cap.
+        max_log_ratio: For k3, `d` is capped at this so that `exp` cannot overflow. None removes the cap.
 
     Returns:
         The estimates `[...]`.
@@ -41,7 +45,7 @@ def approx_kl(
     Raises:
         ValueError: If the shapes differ, `estimator` is unknown, or a concrete `max_log_ratio` is negative.
 
-    Example:
+    Examples:
         >>> from jlogp import rl
         >>> round(float(rl.approx_kl(-2.0, -1.0)), 4)
         0.7183
@@ -70,33 +74,37 @@ def clipped_policy_loss(
     segment_ids: ArrayLike | None = None,
     padding_id: int = 0,
 ) -> jax.Array:
-    """PPO's loss for each token: `-min(r * A, clip(r, 1 - clip_low, 1 + clip_high) * A)`.
+    """Computes PPO's clipped loss for each token: `-min(r * A, clip(r, 1 - clip_low, 1 + clip_high) * A)`.
 
-    It is a `loss_fn` as it stands: `token_loss(clipped_policy_loss, logits, labels, old_logprobs, advantages)`.
+    `r` is the ratio of the token's probability under the policy to that under the old policy, and `A` is its advantage.
+    The function can be passed to `token_loss` directly: `token_loss(clipped_policy_loss, logits, labels, old_logprobs,
+    advantages)`.
 
     Args:
-        logprobs: `[..., T]` under the policy, or a `TokenStats`.
-        old_logprobs: `[..., T]` under the policy that drew the tokens. No gradient reaches them.
-        advantages: `A`, one for each token or one for each row.
+        logprobs: The tokens' log-probs `[..., T]` under the policy, or a `TokenStats`.
+        old_logprobs: Their log-probs `[..., T]` under the policy that drew them. No gradient reaches these.
+        advantages: One for each token, `[..., T]`, or one for each row, `[...]`.
         mask: `[..., T]`, non-zero on live tokens.
-        clip_low: From 0 to 1.
-        clip_high: 0 or more.
-        dual_clip: A number `c`, at least 1. Where `A` is negative, the loss is at most `-c * A`.
-        max_log_ratio: A larger `log r` counts as this and has no gradient. None lifts the cap.
-        level: With `"token"`, `r = exp(logprobs - old_logprobs)`. With `"sequence"`, `r` is GSPO's ratio, the geometric
-            mean of those over the sequence's live tokens, and `mask` is required. Each loss then has a gradient for its
-            own token, as in GSPO-token; with one advantage for a sequence, their mean has GSPO's gradient.
+        clip_low: How far the ratio may fall below 1 before it is clipped, from 0 to 1.
+        clip_high: How far the ratio may rise above 1 before it is clipped, 0 or more.
+        dual_clip: A number `c` of at least 1. If it is given, the loss is at most `-c * A` where `A` is negative.
+        max_log_ratio: `log(r)` is capped at this so that `exp` cannot overflow. A capped token has no gradient. None
+            removes the cap.
+        level: With `"token"`, `r = exp(logprobs - old_logprobs)`. With `"sequence"`, `r` is GSPO's ratio: the geometric
+            mean of the token ratios over the sequence's live tokens. That requires `mask`. Each loss then has a
+            gradient for its own token alone, as in GSPO-token, and with one advantage for each sequence their mean has
+            GSPO's gradient.
         segment_ids: `[..., T]`, for packed rows. The tokens of a row that share an id are one sequence.
-        padding_id: The segment id of padding. Pass -1 if sequences are numbered from 0.
+        padding_id: The segment id that marks padding. Pass -1 if sequences are numbered from 0.
 
     Returns:
-        The losses `[..., T]`. They are NaN for traced values that would raise if they were concrete.
+        The losses `[..., T]`, with 0 on masked tokens. `reduce_loss` turns them into one number.
 
     Raises:
         ValueError: If the shapes differ, a setting is out of range, `level="sequence"` has no `mask`, a segment id is
-            negative and is not `padding_id`, or `mask` is live on padding.
+            negative and is not `padding_id`, or `mask` is live on padding. Under `jit`, a bad value gives NaN.
 
-    Example:
+    Examples:
         >>> from jlogp import rl
         >>> losses = rl.clipped_policy_loss([-1.0, -1.0], [-4.0, -4.0], [1.0, -1.0], dual_clip=3.0)
         >>> [round(loss, 4) for loss in losses.tolist()]
@@ -137,32 +145,32 @@ def importance_weights(
     segment_ids: ArrayLike | None = None,
     padding_id: int = 0,
 ) -> jax.Array:
-    """Truncated importance weights, `min(exp(old_logprobs - sampler_logprobs), max_weight)`, with no gradient.
+    """Computes truncated importance weights, `min(exp(old_logprobs - sampler_logprobs), max_weight)`.
 
-    An inference engine gives slightly other log-probs than the trainer does with the same parameters. Multiplying each
+    An inference engine's log-probs differ slightly from the trainer's, even with the same parameters. Multiplying each
     token's policy loss by its weight corrects for that.
 
     Args:
-        old_logprobs: `[..., T]`, from the trainer with the parameters that drew the tokens, or a `TokenStats`.
-        sampler_logprobs: `[..., T]`, as the sampler reported them.
+        old_logprobs: The trainer's log-probs `[..., T]` with the parameters that drew the tokens, or a `TokenStats`.
+        sampler_logprobs: The log-probs `[..., T]` that the sampler reported.
         mask: `[..., T]`, non-zero on live tokens.
-        max_weight: At least 1, or None for no truncation.
-        min_weight: From 0 to 1.
-        outside: `"clip"` moves a weight outside those bounds to the nearer one, and `"drop"` makes it 0.
-        max_log_ratio: A larger log-weight counts as this. None lifts the cap.
-        level: With `"sequence"`, every token gets the product of the ratios of its sequence's live tokens, and `mask`
-            is required.
+        max_weight: The upper bound, at least 1, or None for no bound.
+        min_weight: The lower bound, from 0 to 1.
+        outside: What happens to a weight outside the bounds. `"clip"` moves it to the bound, and `"drop"` makes it 0.
+        max_log_ratio: The log of a weight is capped at this so that `exp` cannot overflow. None removes the cap.
+        level: With `"token"`, each token has its own ratio. With `"sequence"`, it has the product of the ratios of its
+            sequence's live tokens, which requires `mask`.
         segment_ids: `[..., T]`, for packed rows. The tokens of a row that share an id are one sequence.
-        padding_id: The segment id of padding. Pass -1 if sequences are numbered from 0.
+        padding_id: The segment id that marks padding. Pass -1 if sequences are numbered from 0.
 
     Returns:
-        Weights `[..., T]`, with 0 on masked tokens. They are NaN for traced values that would raise if they were
-        concrete.
+        Weights `[..., T]`, with 0 on masked tokens. They have no gradient.
 
     Raises:
-        ValueError: Where `clipped_policy_loss` does.
+        ValueError: If the shapes differ, a setting is out of range, `level="sequence"` has no `mask`, a segment id is
+            negative and is not `padding_id`, or `mask` is live on padding. Under `jit`, a bad value gives NaN.
 
-    Example:
+    Examples:
         >>> from jlogp import rl
         >>> rl.importance_weights([-1.0, -1.0, -1.0], [-1.0, -9.0, -1.0], mask=[1, 1, 0]).tolist()
         [1.0, 2.0, 0.0]

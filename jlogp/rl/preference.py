@@ -1,5 +1,7 @@
 """Losses on pairs of a chosen and a rejected response."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -17,13 +19,13 @@ def dpo_loss(
     mask: ArrayLike | None = None,
     beta: float | jax.Array = 0.1,
 ) -> jax.Array:
-    """`-log sigmoid(beta * ((chosen - ref_chosen) - (rejected - ref_rejected)))` for each pair.
+    """Computes the DPO loss of each pair: `-log sigmoid(beta * ((chosen - ref_chosen) - (rejected - ref_rejected)))`.
 
     Args:
-        chosen: `[...]`, the policy's log-probs summed over each chosen response.
-        rejected: `[...]`, the same for each rejected response.
-        ref_chosen: `[...]`, as `chosen` under the reference.
-        ref_rejected: `[...]`, as `rejected` under the reference.
+        chosen: The policy's log-probs, summed over the tokens of each chosen response, `[...]`.
+        rejected: The policy's log-probs, summed over the tokens of each rejected response, `[...]`.
+        ref_chosen: The reference model's summed log-probs of the chosen responses, `[...]`.
+        ref_rejected: The reference model's summed log-probs of the rejected responses, `[...]`.
         mask: `[...]`, non-zero on live pairs.
         beta: The strength of the pull towards the reference, 0 or more.
 
@@ -33,7 +35,7 @@ def dpo_loss(
     Raises:
         ValueError: If the shapes differ, or a concrete `beta` is negative.
 
-    Example:
+    Examples:
         >>> from jlogp import rl
         >>> round(float(rl.dpo_loss(-3.0, -5.0, -3.0, -5.0)), 4)
         0.6931

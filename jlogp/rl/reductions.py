@@ -1,4 +1,6 @@
-"""From one loss for each token to one for the batch."""
+"""Reduce per-token losses to one loss for the batch."""
+
+from __future__ import annotations
 
 from typing import Any, Literal
 
@@ -15,11 +17,11 @@ Mode = Literal["token_mean", "sequence_mean", "sequence_sum"]
 
 @jitted
 def masked_mean(values: ArrayLike, mask: ArrayLike | None = None, axis: Axis = None) -> jax.Array:
-    """The mean of the live `values`.
+    """Averages the `values` on which `mask` is non-zero.
 
     Args:
         values: An array of any shape.
-        mask: Of the same rank, non-zero on live values.
+        mask: An array with as many axes as `values`, which broadcasts to them. By default every value counts.
         axis: The axes to average over; all of them by default.
 
     Returns:
@@ -28,7 +30,7 @@ def masked_mean(values: ArrayLike, mask: ArrayLike | None = None, axis: Axis = N
     Raises:
         ValueError: If the mask does not fit the values.
 
-    Example:
+    Examples:
         >>> from jlogp import rl
         >>> float(rl.masked_mean([1.0, 2.0, 9.0], [1, 1, 0]))
         1.5
@@ -47,27 +49,27 @@ def reduce_loss(
     segment_ids: ArrayLike | None = None,
     padding_id: int = 0,
 ) -> jax.Array:
-    """One loss for the batch. A sequence with no live token is left out.
+    """Reduces per-token losses to one loss for the batch. A sequence with no live token is left out.
 
     Args:
         losses: `[..., T]`, one for each token.
         mask: `[..., T]`, non-zero on live tokens.
         mode: `"token_mean"` is the mean over tokens. `"sequence_mean"` is the mean over sequences of each one's mean,
             and `"sequence_sum"` the mean over sequences of each one's sum.
-        divisor: A positive scalar to divide by, in place of the number of live tokens or sequences. It may be a
-            constant, as in Dr. GRPO, or that number for a whole batch of which this is a part.
+        divisor: A positive scalar to divide by, in place of the number of live tokens or sequences. Pass a constant for
+            Dr. GRPO. With gradient accumulation, pass the whole batch's count, and add up the microbatches' losses.
         segment_ids: `[..., T]`, for packed rows. The tokens of a row that share an id are one sequence. Without them,
             each row is one.
         padding_id: The segment id of padding. Pass -1 if sequences are numbered from 0.
 
     Returns:
-        A scalar, which is 0 if nothing is live. It is NaN for traced values that would raise if they were concrete.
+        A scalar, which is 0 if nothing is live.
 
     Raises:
         ValueError: If the shapes differ, `mode` is unknown, `divisor` is not positive, a segment id is negative and is
-            not `padding_id`, or `mask` is live on padding.
+            not `padding_id`, or `mask` is live on padding. Under `jit`, a bad value gives NaN.
 
-    Example:
+    Examples:
         >>> from jlogp import rl
         >>> losses, mask = [[1.0, 3.0], [4.0, 9.0], [9.0, 9.0]], [[1, 1], [1, 0], [0, 0]]
         >>> float(rl.reduce_loss(losses, mask, "sequence_mean"))
@@ -88,22 +90,25 @@ def loss_weights(
     segment_ids: ArrayLike | None = None,
     padding_id: int = 0,
 ) -> jax.Array:
-    """Each token's weight in `reduce_loss`, so that the sum which `token_loss` takes can be any of its reductions.
+    """Computes the weight that `reduce_loss` gives to each token's loss.
+
+    `token_loss` always takes a sum. Multiplying by these weights in its `loss_fn` turns that sum into any reduction.
 
     Args:
         mask: `[..., T]`, non-zero on live tokens.
-        mode: As for `reduce_loss`.
-        divisor: As for `reduce_loss`.
-        segment_ids: As for `reduce_loss`.
-        padding_id: As for `reduce_loss`.
+        mode: `"token_mean"`, `"sequence_mean"` or `"sequence_sum"`, as for `reduce_loss`.
+        divisor: A positive scalar to divide by, in place of the number of live tokens or sequences.
+        segment_ids: `[..., T]`, for packed rows. The tokens of a row that share an id are one sequence.
+        padding_id: The segment id that marks padding. Pass -1 if sequences are numbered from 0.
 
     Returns:
-        Weights `[..., T]`, with 0 on masked tokens. They are f32, or f64 if `mask` is.
+        Weights `[..., T]`, with 0 on masked tokens. They are float32, or float64 if `mask` is.
 
     Raises:
-        ValueError: Where `reduce_loss` does.
+        ValueError: If the shapes differ, `mode` is unknown, `divisor` is not positive, a segment id is negative and is
+            not `padding_id`, or `mask` is live on padding. Under `jit`, a bad value gives NaN.
 
-    Example:
+    Examples:
         >>> from jlogp import rl
         >>> rl.loss_weights([[1, 1], [1, 0], [0, 0]], "sequence_mean").tolist()
         [[0.25, 0.25], [0.5, 0.0], [0.0, 0.0]]
@@ -114,7 +119,7 @@ def loss_weights(
 
 
 def _shares(sequences: Sequences, mode: Mode, divisor: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """Each token's factor in the numerator, and the denominator."""
+    """Returns each token's factor in the numerator of the reduction, and the denominator."""
     live = sequences.live
     shares = live / sequences.lengths(dtype) if mode == "sequence_mean" else live.astype(dtype)
     if divisor is not None:
@@ -123,6 +128,6 @@ def _shares(sequences: Sequences, mode: Mode, divisor: Any, dtype: Any) -> tuple
     elif mode == "token_mean":
         count = jnp.maximum(live.sum(), 1)
     else:
-        # The reciprocals of a sequence's length add up to 1, so rounding a row's sum counts its sequences exactly.
+        # `1 / length` adds up to 1 over each sequence, so rounding a row's sum counts its sequences exactly.
         count = jnp.maximum(jnp.round((live / sequences.lengths(dtype)).sum(-1)).sum(), 1)
     return nan_where(sequences.unsound, shares), count.astype(dtype)

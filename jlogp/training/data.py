@@ -10,9 +10,20 @@ import numpy as np
 
 
 class Dataset(abc.ABC):
-    """Subclass it with `__len__` and `__getitem__`, the protocol that Grain and PyTorch's loaders also accept.
+    """A base class for random-access data, which adds iteration and shuffled batches.
 
-    An item is an array, a list of numbers, a scalar, or dicts and tuples of those.
+    Subclass it, and define `__len__` and `__getitem__`. Grain's and PyTorch's loaders accept the same object. An item
+    is an array, a list of numbers, a scalar, or dicts and tuples of those.
+
+    Examples:
+        >>> from jlogp import training
+        >>> class Squares(training.Dataset):
+        ...     def __len__(self):
+        ...         return 5
+        ...     def __getitem__(self, index):
+        ...         return {"x": index, "y": index**2}
+        >>> [batch["y"].tolist() for batch in Squares().batches(2, shuffle=False)]
+        [[0, 1], [4, 9]]
     """
 
     @abc.abstractmethod
@@ -25,9 +36,20 @@ class Dataset(abc.ABC):
         return (self[index] for index in range(len(self)))
 
     def batches(self, batch_size: int, *, seed: int = 0, shuffle: bool = True, epochs: int | None = 1) -> Iterator[Any]:
-        """Items stacked into NumPy arrays `[batch_size, ...]`, in a new order each epoch; endless if `epochs=None`.
+        """Iterates over batches that all have the same shape, so that a jitted step compiles once.
 
-        The last `len(self) % batch_size` items of an epoch's order fill no batch and are skipped in that epoch.
+        Args:
+            batch_size: The number of items in a batch. Those left over at the end of an epoch are skipped in it.
+            seed: The seed of the shuffling.
+            shuffle: Whether each epoch takes the items in a new random order.
+            epochs: The number of passes over the data, or None to go on for ever.
+
+        Returns:
+            An iterator of batches. Each has the structure of an item, with NumPy arrays `[batch_size, ...]` as leaves.
+
+        Raises:
+            ValueError: If `batch_size` is not from 1 to `len(self)`, `epochs` is negative, or an item's shapes differ
+                from those of the first.
         """
         if not 1 <= batch_size <= len(self):
             raise ValueError(f"batch_size must be from 1 to the dataset's {len(self)} items, not {batch_size}")

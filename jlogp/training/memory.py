@@ -14,9 +14,25 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def log_memory_and_time(stage: str, path: str | os.PathLike[str] = "memory.log") -> None:
-    """Wait for pending work, then append a CSV row: `stage`, Unix time, and each local device's bytes in use and peak.
+    """Waits for pending device work, then appends the time and the memory in use to a CSV file.
 
-    On a CPU the bytes are the process's. A `stage` that a spreadsheet would run as a formula gets a leading `'`.
+    The columns are `stage`, `time` in Unix seconds, and a pair such as `gpu0_bytes_in_use` and `gpu0_peak_bytes` for
+    each local accelerator. On a CPU the pair is `process_bytes_in_use` and `process_peak_bytes`, the resident memory.
+
+    Args:
+        stage: A label for the row. If a spreadsheet would run it as a formula, it gets a leading `'`.
+        path: The file. It is created, with its folder and a header, if it does not exist.
+
+    Raises:
+        RuntimeError: If it is called inside `jit`.
+        ValueError: If the file has other columns, as after a run on other devices. The file is left unchanged.
+
+    Examples:
+        >>> from jlogp import training
+        >>> training.log_memory_and_time("loaded", "memory.csv")
+        >>> with open("memory.csv") as file:
+        ...     [line.split(",")[0] for line in file]
+        ['stage', 'loaded']
     """
     if isinstance(jnp.add(0, 0), jax.core.Tracer):
         raise RuntimeError("log_memory_and_time would log the tracing, not the run: call it outside jit")
@@ -30,7 +46,7 @@ def log_memory_and_time(stage: str, path: str | os.PathLike[str] = "memory.log")
 
 
 def _memory() -> dict[str, tuple[int, int]]:
-    """Bytes in use and peak bytes, by device. A CPU device keeps no statistics."""
+    """Returns the bytes in use and at peak for each device, or for the process, since a CPU device reports none."""
     statistics = {f"{device.platform}{device.id}": device.memory_stats() for device in jax.local_devices()}
     devices = {name: (stats["bytes_in_use"], stats["peak_bytes_in_use"]) for name, stats in statistics.items() if stats}
     return devices or {"process": _process_memory()}
@@ -40,10 +56,10 @@ def _process_memory() -> tuple[int, int]:
     info = psutil.Process().memory_info()
     if sys.platform == "win32":
         return info.rss, info.peak_wset
-    import resource  # psutil has the peak only on Windows, which has no such module
+    import resource  # psutil reports the peak only on Windows, which in turn lacks this module.
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return info.rss, max(peak, info.rss)  # the kernel updates the peak lazily
+    return info.rss, max(peak, info.rss)  # The kernel updates the peak lazily, so it can lag behind.
 
 
 def _append(path: Path, row: dict[str, object]) -> None:

@@ -13,12 +13,28 @@ A, B, ALPHA, BETA = 482.01, 2085.43, 0.3478, 0.3658
 
 
 def optimal_n_tokens(n_params: Any, *, tokens_per_step: int) -> tuple[int, int]:
-    """The `(tokens, steps)` for which a model of this size has the lowest loss that its compute can buy.
+    """Estimates the compute-optimal number of pre-training tokens for a model of a given size.
 
-    `n_params` is a count, an NNX module, or a pytree of parameters or of their `jax.ShapeDtypeStruct`s. `steps` is
-    rounded down.
+    It uses the Chinchilla scaling law as refitted by Besiroglu et al. (arXiv 2404.10102).
+
+    Args:
+        n_params: The number of parameters, an NNX module, or a pytree of parameters or of their
+            `jax.ShapeDtypeStruct`s. A module's tied weights count once.
+        tokens_per_step: The number of tokens in one batch.
+
+    Returns:
+        The number of tokens, and the number of whole steps that they fill.
+
+    Raises:
+        ValueError: If either count is less than 1, or is not finite.
+
+    Examples:
+        >>> from jlogp import training
+        >>> tokens, steps = training.optimal_n_tokens(135_000_000, tokens_per_step=2**19)
+        >>> round(tokens / 135_000_000)
+        25
     """
-    if isinstance(n_params, nnx.Module):  # Its leaves would hold a tied table twice, and caches too.
+    if isinstance(n_params, nnx.Module):  # The module's own leaves would count a tied table twice, and caches too.
         n_params = nnx.state(n_params, nnx.Param)
     is_count = jax.tree_util.all_leaves([n_params]) and np.ndim(n_params) == 0
     count = float(n_params if is_count else sum(np.size(leaf) for leaf in jax.tree.leaves(n_params)))

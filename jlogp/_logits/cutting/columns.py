@@ -1,6 +1,7 @@
-"""The walk back from a matmul's matrix: through casts, dequantisation and the like, to the arrays that are stored.
+"""Walk back from a matmul's matrix, through casts, dequantisation and the like, to the weights that are stored.
 
-An operation that it does not know ends the walk, which costs a whole copy of that value but is never wrong.
+The walk stops at an operation that it does not know. That operation's result is then computed whole, which costs a copy
+of the head but is never wrong.
 """
 
 import dataclasses
@@ -22,7 +23,10 @@ Visit = Callable[[Value, View], int]
 
 
 def column_step(builder: Builder, visit: Visit, value: Value, view: Columns) -> int | None:
-    """The step that gives `value` in a tile, from those that `visit` gives for its operands. None if there is none."""
+    """Adds the step that computes a tile's columns of `value`, or returns None if its operation cannot be sliced.
+
+    `visit(operand, view)` continues the walk, and returns the step of an operand.
+    """
     eqn, operands = value.eqn, value.operands
     if eqn is None or view.repeat is not None:
         return None
@@ -52,7 +56,7 @@ def column_step(builder: Builder, visit: Visit, value: Value, view: Columns) -> 
 
 @dataclasses.dataclass(frozen=True)
 class Reshape:
-    """-1 stands for the tile's columns."""
+    """Reshapes its operand. In `shape`, -1 stands for the number of columns in the tile."""
 
     shape: Shape
 
@@ -61,7 +65,7 @@ class Reshape:
 
 
 def _is_lookup(eqn: JaxprEqn, operands: Sequence[Value]) -> bool:
-    """Whether it puts one entry of a flat table in the place of each code, so that the order of the codes is kept."""
+    """Whether the equation replaces each code by one entry of a flat table, as in dequantising with a code book."""
     if eqn.primitive.name != "gather" or eqn.params["dimension_numbers"].operand_batching_dims:
         return False
     table, codes = operands
@@ -83,7 +87,7 @@ class _Lookup:
 
 @dataclasses.dataclass(frozen=True)
 class _Broadcast:
-    """Over the axes before and after the tile's columns."""
+    """Broadcasts over the axes before and after the tile's columns, for which -1 stands in both shapes."""
 
     source: Shape
     target: Shape
@@ -96,13 +100,17 @@ class _Broadcast:
 
 
 def _before_broadcast(source: Shape, target: Shape, view: Columns) -> tuple[View, Op] | None:
-    """The view of a value that is broadcast from the shape `source`, and the op that does so in a tile."""
+    """Follows a broadcast from the shape `source` to `target` backwards, where `view` is that of its result.
+
+    Returns the view of the operand, and the op that does the broadcast in a tile. Returns None if the axes of `target`
+    cannot be split at the places where the vocabulary begins and ends.
+    """
     first, last = view.before, view.before * view.size
     ends = list(itertools.accumulate(target, lambda a, b: a * b))
     edges = sorted({1, first, last, *ends})
     if any(b % a for a, b in itertools.pairwise(edges)):
         return None
-    # The axes are split where the vocabulary begins and ends, and then sorted into those before, in and after it.
+    # Split the axes at those places, and group them into those before, within and after the vocabulary.
     sizes: list[list[tuple[int, int]]] = [[], [], []]
     for a, b in itertools.pairwise(edges):
         is_kept = source[next(i for i, end in enumerate(ends) if end >= b)] > 1
@@ -118,7 +126,7 @@ def _before_broadcast(source: Shape, target: Shape, view: Columns) -> tuple[View
 
 @dataclasses.dataclass(frozen=True)
 class _Along:
-    """An equation that leaves the vocabulary axis alone, on operands that are reshaped to `shapes`."""
+    """Runs an equation that works on each column separately, such as a transpose, on operands reshaped to `shapes`."""
 
     primitive: Primitive
     params: tuple[tuple[str, Any], ...]
@@ -159,7 +167,7 @@ def _step_along(builder: Builder, visit: Visit, value: Value, view: Columns) -> 
 
 
 def _operand_axes(eqn: JaxprEqn, operands: Sequence[Value], axis: int) -> list[int | None] | None:
-    """Each operand's vocabulary axis, given the result's. None if the equation may mix columns."""
+    """Returns each operand's vocabulary axis, given the result's `axis`, or None if the equation may mix columns."""
     params, ranks = eqn.params, [len(x.shape) for x in operands]
     match eqn.primitive.name:
         case "transpose":

@@ -1,4 +1,4 @@
-"""The walk back from the logits to the matmuls, through the values that have both token axes and a vocabulary axis."""
+"""Walk back from the logits to the matmuls, through the values that have both token axes and a vocabulary axis."""
 
 import dataclasses
 import functools
@@ -27,14 +27,15 @@ from jlogp._logits.traced import Formula, MatmulSteps, Traced
 class Cutter:
     """Cuts the head off a traced function whose logits are `result`, or raises `CannotCutError`.
 
-    With `in_rule`, it cuts a derivative rule, whose matmuls stay among its steps.
+    `in_rule` is set when the function is the derivative rule of a `custom_jvp`. Its matmuls then remain ordinary steps
+    of the formula, and are not handed to the back end.
     """
 
     def __init__(self, result: Value, view: View | None = None, *, in_rule: bool = False):
         self.result, self.builder, self.in_rule = result, Builder(), in_rule
         self.matmuls: list[MatmulSteps] = []
         self.products: set[Value] = set()
-        self.operands: set[Value] = set()  # What the matmuls take from the tokens' side.
+        self.operands: set[Value] = set()  # These are the hidden states that the matmuls take.
         self.constraints: list[Axes] = []  # The mesh axes that sharding constraints give to the vocabulary.
         self.derives_matrix = False
         self.visit = functools.cache(self._visit)
@@ -44,16 +45,17 @@ class Cutter:
 
     @property
     def leaves(self) -> list[tuple[Value, View]]:
+        """The values at which the walk stopped, each with its view. They become the head's parts."""
         return list(self.builder.inputs)
 
     @property
     def values(self) -> list[Value]:
-        """What `head` needs to read."""
+        """The values whose arrays `head` needs: the leaves, and the start indices of any dynamic slices."""
         moves = (move for _, view in self.leaves for move in getattr(view, "moves", ()))
         return list(dict.fromkeys([*(value for value, _ in self.leaves), *(x for move in moves for x in move.values)]))
 
     def head(self, arrays: Sequence[Array]) -> Head:
-        """The head, given the arrays of `values`."""
+        """Builds the head from the arrays that the function computed for `values`."""
         given, mesh = dict(zip(self.values, arrays, strict=True)), mesh_of(arrays)
         *token_axes, vocab_axes = self.result.atom.aval.sharding.spec
 
@@ -77,10 +79,10 @@ class Cutter:
         return Adjusted(Traced(tuple(part(*leaf) for leaf in self.leaves), formula), width=self.result.shape[-1])
 
     def _visit(self, value: Value, view: View) -> int:
-        """The step that gives `value` in a tile."""
+        """Adds the steps that compute `value` in a tile, where it looks like `view`, and returns the last one."""
         inner = value.inlined()
         name = inner.eqn and inner.eqn.primitive.name
-        if name == "pvary":  # We mark what varies ourselves, after widening it.
+        if name == "pvary":  # The sweep marks arrays as varying itself, after it has cast them to float32.
             return self.visit(inner.operands[0], view)
         if name in ("sharding_constraint", "reshard"):
             self._note_constraint(inner, view)
@@ -102,11 +104,12 @@ class Cutter:
         return self.builder.input((inner if self.in_rule else value, view))
 
     def _logit_step(self, value: Value, view: Logits) -> int:
+        """Visits a value that has both the token axes and the vocabulary axis."""
         eqn, axis, tokens = value.eqn, view.axis, without(value.shape, view.axis)
         name, params = (eqn.primitive.name, eqn.params) if eqn else (None, {})
 
         def through(own: int | None, fn: Any, *settings: Any, x: Value | None = None, values: tuple = ()) -> int:
-            """Go on to an operand whose vocabulary axis is `own`, and whose token axes `fn` turns into this value's."""
+            """Visits an operand whose vocabulary axis is `own`, noting that `fn` must be applied to its token axes."""
             x = x or value.operands[0]
             moves = (Move(fn, settings, values), *view.moves)
             if math.prod(x.shape) == 1 and value.shape[axis] > 1:
@@ -149,6 +152,7 @@ class Cutter:
         return self.builder.input((value, view))
 
     def _matmul(self, value: Value, view: Logits) -> int:
+        """Visits a matmul of the head: its hidden states become a part, and the walk continues into its matrix."""
         assert value.eqn is not None
         (contracted, batch), operands = value.eqn.params["dimension_numbers"], value.operands
         free = [(i, j) for i in range(2) for j in range(len(operands[i].shape)) if j not in (*contracted[i], *batch[i])]
@@ -174,7 +178,7 @@ class Cutter:
         return self.builder.add(Cast(value.dtype), self.builder.add(-len(self.matmuls)))
 
     def _with_rule(self, value: Value, view: Logits) -> int:
-        """A `custom_jvp` round a matmul. Its JVP is cut as well, so that the derivative is the rule's."""
+        """Visits a `custom_jvp` that contains a matmul. Its rule is cut too, so that a tile has the same derivative."""
         assert value.eqn is not None
         scope = Scope(linearised(value.eqn), calls=PLAIN_CALLS | {"custom_jvp_call"})
         operands, count = value.operands, len(value.eqn.outvars)
@@ -202,6 +206,7 @@ class Cutter:
         return self.visit(value, view)
 
     def _note_constraint(self, value: Value, view: View) -> None:
+        """Records the mesh axes that a sharding constraint gives to the vocabulary."""
         assert value.eqn is not None
         axis = view.axis if isinstance(view, Logits) else view.axis(value.shape) if isinstance(view, Columns) else None
         spec = getattr(value.eqn.params.get("sharding") or value.eqn.params.get("dst_sharding"), "spec", ())

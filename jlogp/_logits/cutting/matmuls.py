@@ -15,7 +15,7 @@ from jlogp._logits.heads import Factors, as_operand
 
 @dataclasses.dataclass(frozen=True)
 class AsMatrix:
-    """From `[before, C, after]` to the right operand of `Factors`."""
+    """Reshapes a tile's `[before, C, after]` weights into the matrix that `Factors` takes as its right operand."""
 
     vocab: int
     depth: int
@@ -27,7 +27,7 @@ class AsMatrix:
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """A matmul inside a derivative rule, which the back end therefore cannot run itself."""
+    """A matmul inside a derivative rule. It runs as a step, because the back end cannot reach into the rule."""
 
     vocab: int
     precision: Any
@@ -39,7 +39,12 @@ class Product:
 
 @dataclasses.dataclass(frozen=True)
 class WithRule:
-    """`steps` give a value and its tangent. `wiring` has each input's operand, and whether it is that one's tangent."""
+    """A `custom_jvp` that contains a matmul, rebuilt for a tile.
+
+    Attributes:
+        steps: They compute the value and its tangent.
+        wiring: For each input of the steps, the index of an operand, and whether the input is that operand's tangent.
+    """
 
     steps: Steps
     wiring: tuple[tuple[int, bool], ...]

@@ -1,4 +1,8 @@
-"""How a value of the traced function appears in a tile, and how it becomes a part if the walk ends there."""
+"""Views: the shape that a value of the traced function has in a tile of `R` rows and `C` columns.
+
+If the walk stops at a value, the view's `part` converts its array into a part of the head, and `role` says how that
+part is sliced.
+"""
 
 import dataclasses
 import math
@@ -16,9 +20,9 @@ Read = Callable[[Value], Array]
 
 
 class Move(NamedTuple):
-    """What the function does to the token axes on the way from a value to the logits.
+    """An operation that the function applies to the token axes between a value and the logits, such as a slice.
 
-    It is done to the head's per-token parts instead, which have those axes and one more.
+    It is applied to the head's per-token parts instead, which have the token axes and one more axis at the end.
     """
 
     fn: Callable[..., Array]
@@ -52,7 +56,7 @@ def dynamic_slice_tokens(x: Array, sizes: Shape, *starts: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Shared:
-    """The same in every tile, with this shape."""
+    """A value that is the same in every tile, such as a soft-cap's bound."""
 
     shape: Shape = ()
 
@@ -65,10 +69,13 @@ class Shared:
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """`[R, K]` in a tile, where K runs over the axes `features`. All other axes are the tokens'."""
+    """A per-token value with no vocabulary axis, such as the hidden states.
+
+    It is `[R, K]` in a tile. The axes `features` are flattened into `K`, and all the others are token axes.
+    """
 
     features: tuple[int, ...]
-    moves: tuple[Move, ...]  # In the order in which the function makes them.
+    moves: tuple[Move, ...]  # They are in the order in which the function applies them.
 
     def role(self, shape: Shape) -> Role:
         return Role(True, 1)
@@ -84,7 +91,7 @@ class Rows:
 
 @dataclasses.dataclass(frozen=True)
 class Logits:
-    """`[R, C]` in a tile, or anything that broadcasts to that. `axis` is the vocabulary's, and the rest the tokens'."""
+    """A value that is `[R, C]` in a tile, or broadcasts to that. `axis` is the vocabulary, and the rest are tokens."""
 
     axis: int
     moves: tuple[Move, ...]
@@ -98,10 +105,11 @@ class Logits:
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """`[before, C, after]` in a tile. Reshaped to `[before, size, after]`, the value has the vocabulary in the middle.
+    """A value with a vocabulary axis and no token axes, such as the head's matrix: `[before, C, after]` in a tile.
 
-    Reshaping changes none of the three, which is how a head that is quantised in blocks can be followed. If the value
-    holds one number for a block of several columns, `repeat` gives the axes to which it must first be broadcast.
+    Reshaped to `[before, size, after]`, the whole value has the vocabulary in the middle. A reshape in the function
+    changes none of these three numbers, which lets the walk follow a head that is quantised in blocks. If the value
+    holds one number for each block of columns, `repeat` gives the shapes from and to which it is first broadcast.
     """
 
     before: int
@@ -114,7 +122,7 @@ class Columns:
         return cls(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
 
     def axis(self, shape: Shape) -> int | None:
-        """The axis that is the vocabulary, if a single one is."""
+        """Returns the axis of `shape` that is the vocabulary, or None if a reshape has split it or merged it."""
         return next((i for i in range(len(shape)) if Columns.along(shape, i) == self), None)
 
     def role(self, shape: Shape) -> Role:
@@ -122,7 +130,7 @@ class Columns:
         return Role(False, 3, -2) if axis is None else Role(False, len(shape), axis - len(shape))
 
     def part(self, x: Array, read: Read) -> Array:
-        """Only for a value with no single vocabulary axis. Any other is a part as it stands."""
+        """Gives the vocabulary an axis of its own. A value that already has one is used unchanged, without this."""
         x = x if self.repeat is None else jnp.broadcast_to(x.reshape(self.repeat[0]), self.repeat[1])
         return x.reshape(self.before, self.size, self.after)
 
