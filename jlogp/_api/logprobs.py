@@ -109,8 +109,7 @@ def token_entropy(logits: Logits | ArrayLike, **options: Unpack[Options]) -> Arr
     """Computes the entropy of the distribution at each token, in nats.
 
     If you also need log-probs, `token_stats` gives both in one pass. It also keeps the relative accuracy of a tiny
-    entropy when the label is the likely token, whereas this function's error is about 1e-7 however small the entropy
-    is.
+    entropy when the label is the likely token, whereas this function cannot resolve an entropy below about 1e-7.
 
     Args:
         logits: `[..., V]`, an array or a `LazyLogits`.

@@ -44,16 +44,18 @@ class LazyLogits:
     they can be passed into and out of `jit`. They cannot be stacked as a result of `vmap` or `scan`.
 
     These operations give a `LazyLogits` again: indexing or reshaping the token axes, multiplying or dividing by a
-    scalar, and `.astype(float32)`. These compute the whole array first, and need the memory for it: `np.asarray`,
-    `jnp.asarray`, `+`, `-`, indexing the vocabulary axis, `.argmax`, `.max`, `.min`, `.sum` and `.mean`. For any other
-    operation, call `materialize`.
+    scalar, and `.astype(float32)`.
+
+    These compute the whole array first, and need the memory for it: `np.asarray`, `jnp.asarray` and the functions that
+    call it (such as `jax.nn.softmax`), `+`, `-`, `==`, `!=`, indexing the vocabulary axis, `.argmax`, `.max`, `.min`,
+    `.sum` and `.mean`. For any other operation, call `materialize`.
 
     Examples:
         >>> import jax.numpy as jnp, jlogp
         >>> logits = jlogp.lazy_logits(jnp.ones((2, 5, 8)), kernel=jnp.ones((8, 100)))
         >>> last = logits[:, -1] / 2
-        >>> type(last).__name__, last.shape
-        ('LazyLogits', (2, 100))
+        >>> last
+        LazyLogits(shape=(2, 100), dtype=float32)
         >>> print(last.materialize()[0, :3])
         [4. 4. 4.]
     """
@@ -121,6 +123,12 @@ class LazyLogits:
     def __truediv__(self, divisor: ArrayLike) -> Logits:
         return self.materialize() / divisor if jnp.shape(divisor) else self * (1 / jnp.asarray(divisor, self.dtype))
 
+    def __repr__(self) -> str:
+        try:
+            return f"LazyLogits(shape={self.shape}, dtype={self.dtype})"
+        except (AttributeError, StopIteration, ValueError):  # `jax.tree.map` may have replaced the arrays by anything.
+            return f"LazyLogits({self.head})"
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -148,7 +156,8 @@ def _on_array(name: str) -> Callable[..., Array]:
     return method
 
 
-for _name in ("__add__", "__radd__", "__sub__", "__rsub__", "__neg__", "argmax", "max", "min", "sum", "mean"):
+_OPERATORS = "__add__", "__radd__", "__sub__", "__rsub__", "__neg__", "__eq__", "__ne__"
+for _name in (*_OPERATORS, "argmax", "max", "min", "sum", "mean"):
     setattr(LazyLogits, _name, _on_array(_name))
 
 

@@ -10,7 +10,7 @@ from jax.interpreters import partial_eval
 from jlogp._base.closures import call_jitted, close
 from jlogp._base.graph import Scope
 from jlogp._base.shapes import is_float
-from jlogp._logits.cutting import Cutter
+from jlogp._logits.cutting import CannotCutError, Cutter
 from jlogp._logits.heads import Head
 
 
@@ -36,7 +36,11 @@ def cut_head(fn: Callable[[], Any]) -> tuple[Head, Callable[[Any], Any], Cutter]
         return [x for x, traced in zip(leaves, is_traced, strict=True) if traced]
 
     scope = Scope(jax.make_jaxpr(arrays)())
-    cutter = Cutter(scope.outputs[0])
+    try:
+        cutter = Cutter(scope.outputs[0])
+    except CannotCutError as error:
+        error.add_note(f"The logits are taken to be the result's first leaf, which has shape {scope.outputs[0].shape}.")
+        raise
     # Arrays that the function closed over are used directly, so that an eager call does not copy the head.
     computed = [value for value in cutter.values if value.constant is None]
 

@@ -28,7 +28,6 @@ class Head(NamedTuple):
 
     vocab_size: int | VocabLayout | None
     vocab_axis: Hashable
-    vocab_grad: str | None = None
 
 
 def count_tokens(logits: Logits, head: Head) -> int:

@@ -53,7 +53,6 @@ def score_options(
     lanes: int | None = None,
     vocab_size: int | VocabLayout | None = None,
     vocab_axis: Hashable = None,
-    vocab_grad: str | None = None,
 ) -> Array:
     """Computes the model's log-prob of writing each option and then ending.
 
@@ -72,7 +71,6 @@ def score_options(
             default it is chosen to suit the trie, with at most 32 rows in all.
         vocab_size: The number of real tokens if the head has padding columns, or its `VocabLayout`.
         vocab_axis: The mesh axis that splits the vocabulary, as `jlogp.Options` explains.
-        vocab_grad: The option of that name, which `jlogp.Options` explains.
 
     Returns:
         Log-probs `[B, options]`, in the order in which the options were given.
@@ -92,7 +90,7 @@ def score_options(
         >>> [round(p, 4) for p in jnp.exp(scores[0]).tolist()]
         [0.5, 0.25]
     """
-    head = Head(vocab_size, vocab_axis, vocab_grad)
+    head = Head(vocab_size, vocab_axis)
     check_inputs(logits, trie, head)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trie)):
         raise TypeError("score_options plans its walk from the trie's values: close over the trie, do not trace it")

@@ -241,6 +241,7 @@ def test_a_bf16_biass_gradient_is_rounded_once():
             "rev is applied",
         ),
         (lambda p: p["x"], "an input"),
+        (lambda p: {"logits": p["x"] @ p["kernel"], "hidden": p["x"]}, "\n.*the result's first leaf"),
     ],
 )
 def test_what_cannot_be_cut_is_named(model, cause):

@@ -42,12 +42,19 @@ def test_what_stays_lazy(use):
         lambda z: z[..., None],
         lambda z: z.reshape(2, -1),
         lambda z: (1 + z).argmax(-1),
+        lambda z: 2 * (z[0] == z) + (z != z[1]),
         jnp.asarray,
     ],
 )
 def test_the_rest_gives_the_array(use):
     params = PROBLEM.params()
     np.testing.assert_allclose(jax.jit(use)(PROBLEM.logits(params)), use(PROBLEM.full(params)), atol=1e-5)
+
+
+def test_it_prints_its_shape_or_whatever_has_replaced_its_arrays():
+    logits = jlogp.lazy_logits(X, kernel=W)
+    assert repr(logits) == "LazyLogits(shape=(2, 6, 12), dtype=float32)"
+    assert "(8, 12)" in repr(jax.tree.map(np.shape, logits)) and "None" in repr(jax.tree.map(lambda x: None, logits))
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int4", "float8_e4m3fn"])
