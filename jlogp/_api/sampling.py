@@ -20,7 +20,7 @@ from jlogp._api.keywords import lists_options, with_defaults
 from jlogp._api.top import best_of, candidates
 from jlogp._base.scopes import scoped
 from jlogp._base.shapes import as_array, check_per_token, integers, to_int32
-from jlogp._logits.layout import VocabLayout
+from jlogp._logits.layout import in_token_order
 from jlogp._logits.lazy import Logits
 from jlogp._sweep.bans import Cutoff
 from jlogp._sweep.batch import Batch, Tokens
@@ -210,17 +210,16 @@ class _WholeRows:
     spec: Spec
     copies: int
 
-    def in_token_order(self, logits: Array, tile: Batch) -> Array:
-        sweeper, size = self.kind(self.spec, tile.heads, tile.tokens), self.spec.vocab_size
-        z = sweeper.gather(logits)
-        return z[:, size.sharded_to_full[: size.size]] if isinstance(size, VocabLayout) else z[:, :size]
+    def whole_rows(self, logits: Array, tile: Batch) -> Array:
+        sweeper = self.kind(self.spec, tile.heads, tile.tokens)
+        return in_token_order(sweeper.gather(logits), self.spec.vocab_size)
 
 
 class _DrawAboveCutoff(_WholeRows):
     """Finds where the filters cut each row off, and draws one of the tokens that they keep."""
 
     def __call__(self, logits: Array, tile: Batch) -> Choice:
-        z = self.in_token_order(logits, tile)
+        z = self.whole_rows(logits, tile)
         cutoff, ids = tile.tokens.extras.cutoff(z).with_margin(z), jnp.arange(z.shape[1])[None]
         tokens = _draw_or_take(jnp.where(cutoff.drops(z, ids), -jnp.inf, z), tile.tokens, lambda: z.argmax(axis=1))
         places = jnp.arange(logits.shape[1], dtype=jnp.int32)[None]
@@ -236,7 +235,7 @@ class _ListSupport(_WholeRows):
     """Lists the tokens that a known cutoff keeps, best first. It sorts whole rows only if some row keeps very many."""
 
     def __call__(self, logits: Array, tile: Batch) -> Choice:
-        z = self.in_token_order(logits, tile)
+        z = self.whole_rows(logits, tile)
         z = jnp.where(tile.tokens.extras.drops(z, jnp.arange(z.shape[1])[None]), -jnp.inf, z)
         counts = (z > -jnp.inf).sum(axis=1, keepdims=True)
 

@@ -6,6 +6,7 @@ import math
 import operator
 
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 PADDING_MULTIPLE = 64
@@ -102,6 +103,13 @@ def _frozen(array: NDArray) -> NDArray[np.int32]:
     array = array.astype(np.int32)
     array.flags.writeable = False
     return array
+
+
+def in_token_order(logits: Array, vocab_size: int | VocabLayout | None) -> Array:
+    """Reorders whole rows of logits by token id, and drops their padding columns."""
+    if isinstance(vocab_size, VocabLayout):
+        return logits[..., vocab_size.sharded_to_full[: vocab_size.size]]
+    return logits[..., :vocab_size]
 
 
 def token_count(vocab_size: int | VocabLayout | None, columns: int) -> int:

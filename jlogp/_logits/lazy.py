@@ -31,7 +31,7 @@ from jlogp._logits.heads import (
     parts,
     with_innermost,
 )
-from jlogp._logits.layout import VocabLayout, token_count
+from jlogp._logits.layout import VocabLayout, in_token_order, token_count
 from jlogp._logits.tokens import explicit_layout, flatten_tokens, spread_tokens, token_index
 
 
@@ -280,7 +280,7 @@ def _materialize(head: Head, vocab_size: int | VocabLayout | None) -> Array:
         z = flat.prepared(jnp.ones(flat.shape[0], bool), dtype).logits(dtype).astype(dtype)
         spoilt = flat.spoilt_rows(jnp.asarray(is_token))
         z = (z if spoilt is False else where_rows(~spoilt, z, jnp.nan)).reshape(shape)
-        return z[..., vocab_size.sharded_to_full[:count]] if isinstance(vocab_size, VocabLayout) else z[..., :count]
+        return in_token_order(z, vocab_size)
 
     if isinstance(base := innermost(head), Function):
         head = with_innermost(head, Given(base.logits(dtype)))
