@@ -27,7 +27,7 @@ from jlogp._sweep.batch import Tokens
 from jlogp._sweep.spec import Backend, Spec
 from jlogp._sweep.sweeper import COLDEST, Sweeper
 
-IMPLEMENTATIONS = ("xla", "mosaic_gpu")
+IMPLEMENTATIONS = ("xla", "mosaic_gpu", "mosaic_tpu")
 MOST_TOKENS = 2**31 - 2**16  # Rows and columns are indexed in int32.
 
 
@@ -201,6 +201,10 @@ def _backend(implementation: str | Backend | None) -> Backend:
         from jlogp._backends.hopper.sweeps import Hopper  # It imports Pallas, which is slow.
 
         return Hopper()
+    if implementation == "mosaic_tpu":
+        from jlogp._backends.tpu.sweeps import MosaicTpu
+
+        return MosaicTpu()
     if not isinstance(implementation, Xla):
         raise ValueError(f"implementation must be None or one of {IMPLEMENTATIONS}, but is {implementation!r}")
     return implementation
