@@ -1,4 +1,7 @@
-"""Top-k, top-p and min-p, in that order. Tokens rank by logit, and of equal logits the lowest id ranks first."""
+"""The sampler's filters: top-k, top-p and min-p, applied in that order.
+
+Tokens rank by their logits. Of tokens with equal logits, the one with the lowest id ranks first.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -7,20 +10,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp._sweep.bans import Cutoff
-from jlogp._sweep.groups import largest, reduce_groups, reduce_rows, take_groups
+from jlogp._sweep.groups import reduce_groups, reduce_rows, take_few, take_groups, top_k
 
-CANDIDATES = 64  # A row whose filters keep fewer tokens than this needs no search.
-SLACK = 2**-21  # A share of the mass that is taken for rounding, so that 0.3 of ten equal tokens is three.
+# The filters are first tried on this many of a row's best tokens. Only if all of them pass is the whole row searched.
+CANDIDATES = 64
+# Thresholds give way by this much to allow for rounding, so that `top_p=0.3` keeps exactly three of ten equal tokens.
+SLACK = 2**-21
 NO_LIMIT = 2**31 - 1
 
 
 class Filters(NamedTuple):
-    """`[N]` each, or None if no row has that filter."""
+    """Each row's settings. A field is an array `[N]`, or None if no row uses it."""
 
     top_k: Any = None
     top_p: Any = None
     min_p: Any = None
-    is_greedy: Any = None  # Such a row takes its likeliest token, and reports its log-prob at temperature 1.
+    is_greedy: Any = None  # A greedy row takes its likeliest token, and reports its log-prob at temperature 1.
 
     @property
     def limit(self) -> Array | None:
@@ -32,9 +37,10 @@ class Filters(NamedTuple):
         return top_p & (True if self.min_p is None else (self.min_p >= 0) & (self.min_p <= 1))
 
     def keep(self, best: Array, mass: Array | None = None) -> Array:
-        """Which of the `best [N, K]` logits, in order, pass. `mass` is what top-k leaves, if it is not all in them.
+        """Which of each row's `best [N, K]` logits, sorted from the largest down, pass the filters.
 
-        Masses are relative to that of the likeliest token, which always passes.
+        The likeliest token always passes. If top-k may keep tokens beyond these K, `mass` must be the total
+        probability of all that it keeps, as a multiple of the likeliest token's.
         """
         ranks, weights = lax.broadcasted_iota(jnp.int32, best.shape, 1), jnp.exp(best - best[:, :1])
         kept = best > -jnp.inf if (count := self.limit) is None else (best > -jnp.inf) & (ranks < count[:, None])
@@ -47,7 +53,10 @@ class Filters(NamedTuple):
         return kept | (ranks == 0)
 
     def cutoff(self, z: Array) -> Cutoff:
-        """Where the filters cut whole rows `z [R, V]`, whose columns are in token order. Nothing is sorted."""
+        """The last token that the filters keep in each of the whole rows `z [R, V]`, which are in token order.
+
+        Most rows are settled by their best `CANDIDATES` tokens. The others are bisected, so no row is ever sorted.
+        """
         peak, count = reduce_rows(z, lax.max, -jnp.inf), self.limit
         ids = jnp.arange(z.shape[1], dtype=jnp.int32)[None]
         floor = jnp.full_like(peak, -jnp.inf) if self.min_p is None else self._floor(peak)
@@ -56,16 +65,17 @@ class Filters(NamedTuple):
             return loosest
         size, weights = min(CANDIDATES, z.shape[1]), lambda z: jnp.exp(z - peak[:, None])
         count = jnp.full(len(z), NO_LIMIT, jnp.int32) if count is None else count
-        columns = largest(z, size)
-        best = jnp.take_along_axis(z, columns, axis=1)
+        best, columns = top_k(z, size)
         mass = None
         if self.top_p is not None:
             within = jnp.where(ids[:, :size] < count[:, None], weights(best), 0).sum(axis=1)
             mass = jnp.where(count <= size, within, reduce_rows(weights(z), lax.add, 0))
         last = self.keep(best, mass).sum(axis=1, keepdims=True) - 1
-        found = Cutoff(*(jnp.take_along_axis(x, last, axis=1)[:, 0] for x in (best, columns)))
+        found = Cutoff(*(take_few(x, last)[:, 0] for x in (best, columns)))
         by_count = (count > size) & (count < z.shape[1])
         by_mass = jnp.zeros(len(z), bool) if self.top_p is None else self.top_p < 1
+        # The candidates settle a row if the filters stop among them. The exception is top-p after a top-k that keeps
+        # more than the candidates, because `mass` was then that of the whole row.
         is_settled = ((count <= size) | ((last[:, 0] < size - 1) & ~(by_count & by_mass))) | jnp.isnan(peak)
 
         def search(needed: Array, cutoff: Cutoff, find: Any) -> Cutoff:
@@ -73,17 +83,17 @@ class Filters(NamedTuple):
             return lax.cond(needed.any(), lambda: _select(needed, _stricter(find(), cutoff), cutoff), lambda: cutoff)
 
         def by_top_p() -> Cutoff:
-            left = jnp.where(top_k.drops(z, ids), 0, weights(z))
+            left = jnp.where(after_top_k.drops(z, ids), 0, weights(z))
             return _reaching(z, left, self._target(left.sum(axis=1)), peak)
 
         nothing = loosest._replace(logit=jnp.full_like(peak, -jnp.inf))
-        top_k = (
+        after_top_k = (
             nothing
             if self.top_k is None
             else search(by_count, nothing, lambda: _reaching(z, None, count.astype(z.dtype), peak))
         )
-        top_p = top_k if self.top_p is None else search(by_mass, top_k, by_top_p)
-        return _select(is_settled, found, _stricter(top_p, loosest))
+        after_top_p = after_top_k if self.top_p is None else search(by_mass, after_top_k, by_top_p)
+        return _select(is_settled, found, _stricter(after_top_p, loosest))
 
     def _target(self, mass: Array) -> Array:
         return mass * jnp.maximum(self.top_p.astype(mass.dtype) - SLACK, SLACK)
@@ -93,7 +103,7 @@ class Filters(NamedTuple):
 
 
 def _reaching(z: Array, weights: Array | None, target: Array, peak: Array) -> Cutoff:
-    """The cutoff of the fewest best tokens whose weights, or whose number, reach `target`."""
+    """The cutoff that keeps the fewest best tokens whose `weights` add up to `target`. With None, each weighs 1."""
 
     def total(chosen: Array) -> Array:
         return chosen.astype(z.dtype).sum(axis=1) if weights is None else jnp.where(chosen, weights, 0).sum(axis=1)
@@ -104,18 +114,20 @@ def _reaching(z: Array, weights: Array | None, target: Array, peak: Array) -> Cu
         reaches = total(z >= _in_order(middle, z.dtype)[:, None]) >= target
         return jnp.where(reaches, middle, low), jnp.where(reaches, high, middle - 1)
 
-    # Bisect the floats themselves, as integers in the same order, for the largest logit that is needed.
+    # We look for the largest threshold at which the tokens still reach the target. Bisecting the floats' bit patterns
+    # finds it exactly, in one step for each bit.
     integer = jnp.dtype(f"int{8 * z.itemsize}")
     bounds = _in_order(jnp.full_like(peak, -jnp.inf), integer), _in_order(peak, integer)
     bound = _in_order(lax.fori_loop(0, 8 * z.itemsize, halve, bounds)[0], z.dtype)
     logit = jnp.where(z >= bound[:, None], z, jnp.inf).min(axis=1)
+    # Several tokens may have that logit. Of those, we keep as many as it takes to reach the target.
     each = 1 if weights is None else jnp.exp(logit - peak)
     wanted = jnp.maximum(jnp.ceil((target - total(z > logit[:, None])) / each), 1)
     return Cutoff(logit, _place_of(z, logit, wanted))
 
 
 def _place_of(z: Array, logit: Array, rank: Array) -> Array:
-    """The column of each row's `rank`-th entry that equals `logit`, counted from 1. Past the end if there is none."""
+    """The column in which `logit` occurs for the `rank`-th time, counting from 1. It is past the end if none does."""
     width, is_tie = 1 << int(math.log2(z.shape[1]) / 2), lambda z: (z == logit[:, None]).astype(z.dtype)
     ends = jnp.cumsum(reduce_groups(is_tie(z), width, lax.add, 0), axis=1)
     is_before = ends < rank[:, None]
@@ -125,7 +137,7 @@ def _place_of(z: Array, logit: Array, rank: Array) -> Array:
 
 
 def _in_order(x: Array, dtype: Any) -> Array:
-    """Floats as integers of the same size and order, or the reverse."""
+    """Convert floats to integers of the same size that sort in the same order, or convert such integers back."""
     bits = x.view(f"int{8 * x.itemsize}")
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits).view(dtype)
 
