@@ -158,7 +158,9 @@ def test_bits_depend_on_neither_the_gradient_nor_the_mask():
 
 
 def test_a_sharded_vocabulary_under_vmap():
-    problem = Bf16Problem("kernel", columns=256, masked=True, vocab_size=jlogp.VocabLayout(100, 9, num_shards=2, padded_size=256))
+    problem = Bf16Problem(
+        "kernel", columns=256, masked=True, vocab_size=jlogp.VocabLayout(100, 9, num_shards=2, padded_size=256)
+    )
     params, mesh = problem.params(), jax.make_mesh((2,), ("tp",), axis_types=(jax.sharding.AxisType.Auto,))
     options = FORWARD_ONLY | {"vocab_size": problem.vocab_size, "vocab_axis": "tp"}
 

@@ -33,10 +33,7 @@ class Epilogue:
 
             return jax.jvp(finish, (product,), (jnp.ones_like(product),))
 
-        self._row = map_parts(
-            lambda x, role: jnp.zeros((1, *x.shape[1:]), x.dtype) if role.tokens else x,
-            head,
-        )
+        self._row = map_parts(lambda x, role: jnp.zeros((1, *x.shape[1:]), x.dtype) if role.tokens else x, head)
         self._shape = (1, head.columns)
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._row)
         jaxpr = jax.make_jaxpr(logits_and_slope)(types, jax.ShapeDtypeStruct(self._shape, jnp.float32))

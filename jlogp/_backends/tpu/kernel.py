@@ -29,7 +29,7 @@ class Operands(NamedTuple):
 
     hidden: Any  # [N, D]
     labels: Any  # [N, LANES] the label's column, or -1.
-    coldness: Any  # [N, LANES] the reciprocal of the temperature, or None.
+    inverse_temperature: Any  # [N, LANES], or None.
     matrix: Any  # [D, V] or [V, D]. The last tile may reach past its end, and then holds anything there.
     is_token: Any  # [1, V] as int32, filled up to whole tiles. None if no tile has padding.
     vectors: Any  # The epilogue's, each [1, V].
@@ -41,7 +41,7 @@ class Results(NamedTuple):
     moments: Any  # Each [N, LANES], without the label's column.
     label_logit: Any  # [N, LANES], and zero in all lanes but one.
     origin: Any = None  # [N, LANES] the largest of a token's peaks, in every lane.
-    jacobian: Any = None  # [N, D] the derivative of `sum(exp(z - origin))` by the hidden states, times the temperature.
+    jacobian: Any = None  # [N, D] the derivative of `sum(exp(z - origin))` by `hidden`, times the temperature.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,9 +89,8 @@ class Kernel:
 
     def _empty(self, rows: int, depth: int) -> Results:
         """The results of no columns."""
-        (one,) = moments.empty(self.statistic, 1, jnp.float32)
         lowest, zero = jnp.full((rows, LANES), jnp.finfo(jnp.float32).min), jnp.zeros((rows, LANES), jnp.float32)
-        results = Results(Moments(lowest, zero, None if one.weighted is None else zero), zero)
+        results = Results(Moments(lowest, zero, None if self.statistic.slopes[0] is None else zero), zero)
         if not self.with_jacobian:
             return results
         return results._replace(origin=lowest, jacobian=jnp.zeros((rows, depth), jnp.float32))
@@ -105,26 +104,27 @@ class Kernel:
             _store(results, slice(None), self._empty(*operands.hidden.shape))
 
         def sweep(operands: Operands) -> None:
-            matrix = cleared = operands.matrix[...]
+            cleared = None
             if self.with_jacobian and operands.is_token is not None:
                 # A NaN in a padding column would reach the Jacobian as 0 * NaN. One in a token's column still shows,
                 # through that token's logit.
-                wide = matrix.astype(jnp.float32)
-                cleared = jnp.where(jnp.abs(wide) < jnp.inf, wide, 0).astype(matrix.dtype)
+                wide = operands.matrix[...].astype(jnp.float32)
+                cleared = jnp.where(jnp.abs(wide) < jnp.inf, wide, 0).astype(operands.matrix.dtype)
             # Strips of rows are independent, so the MXUs can multiply one while the vector unit sums another.
             height = equal_parts(rows, MXU)
             for start in range(0, rows, height):
                 strip = slice(start, min(start + height, rows))
-                loaded = Operands(*_load(operands[:3], strip), matrix, *operands[4:])
+                loaded = Operands(*_load(operands[:3], strip), operands.matrix[...], *operands[4:])
                 _store(results, strip, self._absorb(_load(results, strip), loaded, cleared, tile))
 
         if operands.is_token is None:
             sweep(operands)
         else:
-            lax.cond(has_no_padding[tile] == 1, lambda: sweep(operands._replace(is_token=None)), lambda: sweep(operands))
+            unmasked = operands._replace(is_token=None)
+            lax.cond(has_no_padding[tile] == 1, lambda: sweep(unmasked), lambda: sweep(operands))
 
-    def _absorb(self, old: Results, strip: Operands, cleared: Array, tile: Array) -> Results:
-        """Add one tile to the results of a strip of rows."""
+    def _absorb(self, old: Results, strip: Operands, cleared: Array | None, tile: Array) -> Results:
+        """Add one tile to the results of a strip of rows. `cleared` replaces the matrix in the Jacobian's matmul."""
         # bf16 products are exact at the default precision, and Mosaic takes any other for float32 operands alone.
         pair = Factors(strip.hidden, strip.matrix, self.vocab, lax.Precision.DEFAULT)
         product, label_logit = pair.product(jnp.float32), old.label_logit
@@ -132,7 +132,7 @@ class Kernel:
         for start in range(0, self.tiling.columns, LANES):
             lanes = slice(start, start + LANES)
             z, slope = self.epilogue(product[:, lanes], [ref[:, lanes] for ref in strip.vectors])
-            z = z if strip.coldness is None else z * strip.coldness
+            z = z if strip.inverse_temperature is None else z * strip.inverse_temperature
             columns = tile * self.tiling.columns + start + lax.broadcasted_iota(jnp.int32, (1, LANES), 1)
             is_label = strip.labels == columns
             label_logit = jnp.where(is_label, z, label_logit)
@@ -147,7 +147,8 @@ class Kernel:
         origin = jnp.broadcast_to(merged.peak.max(axis=1, keepdims=True), merged.peak.shape)
         factor = jnp.exp(merged.peak - origin)
         d_product = jnp.concatenate([e * factor * slope for e, slope in zip(exponentials, slopes, strict=True)], axis=1)
-        term = pair.dot(d_product.astype(cleared.dtype), cleared, -1, self.vocab, jnp.float32)
+        matrix = strip.matrix if cleared is None else cleared
+        term = pair.dot(d_product.astype(matrix.dtype), matrix, -1, self.vocab, jnp.float32)
         return Results(merged, label_logit, origin, old.jacobian * jnp.exp(old.origin - origin)[:, :1] + term)
 
     def _merge(self, old: Moments, logits: list[Array]) -> tuple[Moments, list[Array]]:

@@ -53,21 +53,25 @@ class MosaicTpu(Xla):
 
     def forward(self, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[Summary, Jacobian]:
         (head,), temperature = batch.heads, batch.tokens.temperature
-        coldness = None if temperature is None else 1 / temperature
-        results = self._sweep(spec.statistic, batch, coldness, with_jacobian=bool(zeros))
+        inverse = None if temperature is None else 1 / temperature
+        results = self._sweep(spec.statistic, batch, inverse, with_jacobian=bool(zeros))
         label_logit = None if batch.ids is None else results.label_logit.sum(axis=1, keepdims=True)
         summary = Summary((_merge_lanes(spec.statistic, results.moments),), label_logit)
 
+        def hidden_of(own: Head) -> Array:
+            return combine(own, head).factors(batch.dtype)[0].left.astype(batch.dtype)
+
         def pull_back(like: Inputs) -> Inputs:
-            d_hidden = results.jacobian if coldness is None else scale_rows(coldness, results.jacobian)
-            hidden_of = lambda own: combine(own, head).factors(batch.dtype)[0].left.astype(batch.dtype)  # noqa: E731
+            d_hidden = results.jacobian if inverse is None else scale_rows(inverse, results.jacobian)
             return Inputs(jax.vjp(hidden_of, like.heads[0])[1](d_hidden), None)
 
         jacobian = {partial: pull_back(like) for partial, like in zeros.items()}
         blank = empty_summary(spec, batch, batch.rows), zeros
         return jax.tree.map(lambda x, otherwise: where_rows(batch.live, x, otherwise), (summary, jacobian), blank)
 
-    def _sweep(self, statistic: Statistic, batch: Batch, coldness: Array | None, *, with_jacobian: bool) -> Results:
+    def _sweep(
+        self, statistic: Statistic, batch: Batch, inverse_temperature: Array | None, *, with_jacobian: bool
+    ) -> Results:
         """The kernel's results in token order. Those of ignored tokens hold anything."""
         (pair,), epilogue = batch.heads[0].factors(), Epilogue(batch.heads[0])
         vectors, depth = epilogue.vectors(), pair.left.shape[1]
@@ -79,7 +83,9 @@ class MosaicTpu(Xla):
         blocks = live_blocks(batch.live, tile.rows)
         labels = jnp.full(batch.rows, -1, jnp.int32) if batch.ids is None else batch.ids[:, 0]
         # Repeated over the lanes first, a token's numbers move as whole rows, which a TPU gathers fastest.
-        lane_wide = jax.tree.map(lambda x: lax.broadcast_in_dim(x, (batch.rows, LANES), (0,)), (labels, coldness))
+        lane_wide = jax.tree.map(
+            lambda x: lax.broadcast_in_dim(x, (batch.rows, LANES), (0,)), (labels, inverse_temperature)
+        )
         rows = jax.tree.map(lambda x: gather_rows(blocks.rows.ravel(), x), (pair.left, *lane_wide))
         operands = Operands(*rows, pair.right, _is_token(batch, tile.columns), vectors)
         kernel = Kernel(statistic, epilogue, pair.vocab, with_jacobian, tile)
