@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp._sweep.bans import Cutoff
-from jlogp._sweep.groups import reduce_groups, reduce_rows, take_few, take_groups, top_k
+from jlogp._sweep.groups import largest, reduce_groups, reduce_rows, take_few, take_groups
 
 # The filters are first tried on this many of a row's best tokens. Only if all of them pass is the whole row searched.
 CANDIDATES = 64
@@ -65,7 +65,8 @@ class Filters(NamedTuple):
             return loosest
         size, weights = min(CANDIDATES, z.shape[1]), lambda z: jnp.exp(z - peak[:, None])
         count = jnp.full(len(z), NO_LIMIT, jnp.int32) if count is None else count
-        best, columns = top_k(z, size)
+        columns = largest(z, size)
+        best, _ = take_groups(z, columns, 1)
         mass = None
         if self.top_p is not None:
             within = jnp.where(ids[:, :size] < count[:, None], weights(best), 0).sum(axis=1)

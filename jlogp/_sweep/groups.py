@@ -51,27 +51,22 @@ def _windows(z: Array, width: int, op: Op, identity: float) -> Array:
 
 
 def largest(z: Array, k: int) -> Array:
-    """The columns `[R, k]` of each row's `k` largest logits, best first. Of equal logits, the leftmost comes first."""
-    return top_k(z, k)[1]
+    """The columns `[R, k]` of each row's `k` largest logits, best first. Of equal logits, the leftmost comes first.
 
-
-def top_k(z: Array, k: int) -> tuple[Array, Array]:
-    """`lax.top_k` at about the cost of a maximum, and with 0.0 equal to -0.0.
-
-    The `k` largest logits lie in the `k` groups with the largest maxima, so only those groups are searched.
+    They lie in the `k` groups with the largest maxima, so only those groups are searched. That costs little more than
+    one maximum over the row.
     """
     if z.shape[1] < 64 * k:
-        return _plain_top_k(z, k)
+        return _top_indices(z, k)
     width = 1 << int(math.log2(z.shape[1] / k) / 2 + 0.5)
     # Sorted groups keep the columns in order, which decides between equal logits.
-    groups = jnp.sort(_plain_top_k(reduce_groups(z, width, lax.max, -jnp.inf), k)[1], axis=1)
-    logits, places = _plain_top_k(take_groups(z, groups, width)[0], k)
-    return logits, take_few(groups, places // width) * width + places % width
+    groups = jnp.sort(_top_indices(reduce_groups(z, width, lax.max, -jnp.inf), k), axis=1)
+    places = _top_indices(take_groups(z, groups, width)[0], k)
+    return take_few(groups, places // width) * width + places % width
 
 
-def _plain_top_k(z: Array, k: int) -> tuple[Array, Array]:
-    logits, columns = lax.top_k(jnp.where(z == 0, 0, z), k)  # On its own, it would rank 0.0 above -0.0.
-    return logits, columns
+def _top_indices(z: Array, k: int) -> Array:
+    return lax.top_k(jnp.where(z == 0, 0, z), k)[1]  # On its own, `top_k` would rank 0.0 above -0.0, which it equals.
 
 
 def take_groups(z: Array, groups: Array, width: int) -> tuple[Array, Array]:

@@ -118,7 +118,7 @@ def test_another_platform_and_too_little_vmem_are_refused():
 
 def searches(z):
     rows = lambda x: jnp.full(len(z), x)
-    return groups.top_k(z, 5), groups.top_k(z, 50), Filters(rows(100), rows(0.9), rows(1e-4)).cutoff(z)
+    return groups.largest(z, 50), Filters(rows(100), rows(0.9), rows(1e-4)).cutoff(z)
 
 
 def test_top_k_and_the_filters_gather_whole_registers():
@@ -134,4 +134,4 @@ def test_an_accelerator_s_gathers_give_the_cpu_s_results(monkeypatch):
     on_cpu = jax.jit(lambda z: searches(z))(z)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, default, **_: default(*args))
     jax.tree.map(np.testing.assert_array_equal, jax.jit(lambda z: searches(z))(z), on_cpu)
-    np.testing.assert_array_equal(on_cpu[1][1], np.argsort(-z, axis=1, kind="stable")[:, :50])
+    np.testing.assert_array_equal(on_cpu[0], np.argsort(-z, axis=1, kind="stable")[:, :50])

@@ -24,12 +24,16 @@ from jlogp._sweep import moments
 from jlogp._sweep.moments import Moments, Statistic
 
 
-class Operands(NamedTuple):
+class Rows(NamedTuple):
     """N is a whole number of blocks. Each token's number is repeated over the lanes, so that none is broadcast."""
 
     hidden: Any  # [N, D]
     labels: Any  # [N, LANES] the label's column, or -1.
     inverse_temperature: Any  # [N, LANES], or None.
+
+
+class Operands(NamedTuple):
+    rows: Any
     matrix: Any  # [D, V] or [V, D]. The last tile may reach past its end, and then holds anything there.
     is_token: Any  # [1, V] as int32, filled up to whole tiles. None if no tile has padding.
     vectors: Any  # The epilogue's, each [1, V].
@@ -54,7 +58,7 @@ class Kernel:
 
     def launch(self, pallas_call: Callable[..., Any], operands: Operands, blocks: Array, vmem_limit: int) -> Results:
         """The results of the first `blocks` blocks of tokens. Those of the others are left unwritten."""
-        (rows, columns), (tokens, depth) = self.tiling, operands.hidden.shape
+        (rows, columns), (tokens, depth) = self.tiling, operands.rows.hidden.shape
         tiles = pl.cdiv(operands.matrix.shape[self.vocab], columns)
 
         def by_block(x: Any) -> pl.BlockSpec:
@@ -65,9 +69,10 @@ class Kernel:
 
         table = pl.BlockSpec((columns, depth), lambda block, tile, _: (tile, 0))
         in_specs = Operands(
-            *jax.tree.map(by_block, operands[:3]),
+            jax.tree.map(by_block, operands.rows),
             by_tile(operands.matrix) if self.vocab == -1 else table,
-            *jax.tree.map(by_tile, operands[4:]),
+            jax.tree.map(by_tile, operands.is_token),
+            jax.tree.map(by_tile, operands.vectors),
         )
         types = jax.eval_shape(lambda: self._empty(tokens, depth))
         call = pallas_call(
@@ -101,7 +106,7 @@ class Kernel:
 
         @pl.when(tile == 0)
         def _() -> None:
-            _store(results, slice(None), self._empty(*operands.hidden.shape))
+            _store(results, slice(None), self._empty(*operands.rows.hidden.shape))
 
         def sweep(operands: Operands) -> None:
             cleared = None
@@ -114,7 +119,7 @@ class Kernel:
             height = equal_parts(rows, MXU)
             for start in range(0, rows, height):
                 strip = slice(start, min(start + height, rows))
-                loaded = Operands(*_load(operands[:3], strip), operands.matrix[...], *operands[4:])
+                loaded = operands._replace(rows=_load(operands.rows, strip), matrix=operands.matrix[...])
                 _store(results, strip, self._absorb(_load(results, strip), loaded, cleared, tile))
 
         if operands.is_token is None:
@@ -126,15 +131,15 @@ class Kernel:
     def _absorb(self, old: Results, strip: Operands, cleared: Array | None, tile: Array) -> Results:
         """Add one tile to the results of a strip of rows. `cleared` replaces the matrix in the Jacobian's matmul."""
         # bf16 products are exact at the default precision, and Mosaic takes any other for float32 operands alone.
-        pair = Factors(strip.hidden, strip.matrix, self.vocab, lax.Precision.DEFAULT)
+        pair = Factors(strip.rows.hidden, strip.matrix, self.vocab, lax.Precision.DEFAULT)
         product, label_logit = pair.product(jnp.float32), old.label_logit
         logits, slopes = [], []
         for start in range(0, self.tiling.columns, LANES):
             lanes = slice(start, start + LANES)
             z, slope = self.epilogue(product[:, lanes], [ref[:, lanes] for ref in strip.vectors])
-            z = z if strip.inverse_temperature is None else z * strip.inverse_temperature
+            z = z if strip.rows.inverse_temperature is None else z * strip.rows.inverse_temperature
             columns = tile * self.tiling.columns + start + lax.broadcasted_iota(jnp.int32, (1, LANES), 1)
-            is_label = strip.labels == columns
+            is_label = strip.rows.labels == columns
             label_logit = jnp.where(is_label, z, label_logit)
             logits.append(_unless_padding(strip, lanes, jnp.where(is_label, -jnp.inf, z), -jnp.inf))
             if self.with_jacobian:

@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jlogp._backends.tpu import tiling
 from jlogp._backends.tpu.epilogue import Epilogue
-from jlogp._backends.tpu.kernel import Kernel, Operands, Results, rescale_lanes
+from jlogp._backends.tpu.kernel import Kernel, Operands, Results, Rows, rescale_lanes
 from jlogp._backends.tpu.tiling import LANES
 from jlogp._backends.xla import Xla
 from jlogp._backends.xla.rows import live_blocks
@@ -86,8 +86,8 @@ class MosaicTpu(Xla):
         lane_wide = jax.tree.map(
             lambda x: lax.broadcast_in_dim(x, (batch.rows, LANES), (0,)), (labels, inverse_temperature)
         )
-        rows = jax.tree.map(lambda x: gather_rows(blocks.rows.ravel(), x), (pair.left, *lane_wide))
-        operands = Operands(*rows, pair.right, _is_token(batch, tile.columns), vectors)
+        rows = jax.tree.map(lambda x: gather_rows(blocks.rows.ravel(), x), Rows(pair.left, *lane_wide))
+        operands = Operands(rows, pair.right, _is_token(batch, tile.columns), vectors)
         kernel = Kernel(statistic, epilogue, pair.vocab, with_jacobian, tile)
         results = kernel.launch(self.pallas_call, operands, jnp.maximum(blocks.filled, 1), limit)
         return jax.tree.map(lambda x: gather_rows(blocks.slot, x), results)
