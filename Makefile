@@ -9,7 +9,7 @@ PYTEST := -m pytest -n 2 --dist worksteal
 SLOW_TESTS := tests/examples tests/benchmarks tests/lora/test_lora_scripts.py tests/test_docs.py \
 	tests/programs/test_random_programs.py
 # These tests run without Flax, and cover the code that is most likely to break on a new jax.
-CORE_TESTS := tests/api tests/logits tests/mesh tests/sweep/test_cost.py tests/backends/test_lowering.py \
+CORE_TESTS := tests/api tests/logits tests/mesh tests/sweep tests/backends/test_lowering.py \
 	tests/constrained/test_end_tokens.py tests/constrained/test_weights.py \
 	tests/test_install.py tests/test_rl.py tests/test_training.py
 

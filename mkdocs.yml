@@ -22,6 +22,7 @@ nav:
       - constrained.md
       - training.md
       - accelerators.md
+      - tpu.md
       - performance.md
       - migrating.md
   - Reference:

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 
 import jlogp
 from jlogp._api import call
@@ -226,6 +225,7 @@ def test_strict_promotion():
 
 
 def test_eager_calls_do_not_compile_again_and_see_new_parameters():
+    nnx = pytest.importorskip("flax.nnx")
     head, hidden, labels = nnx.Linear(4, 6, rngs=nnx.Rngs(0)), jnp.ones((3, 4)), jnp.arange(3)
 
     def score(mask, temperature):
@@ -247,6 +247,8 @@ def test_head_functions_that_differ_in_a_constant_are_not_confused():
 
 
 def test_a_linen_head_makes_its_parameters():
+    linen = pytest.importorskip("flax.linen")
+
     class Model(linen.Module):
         @linen.compact
         def __call__(self, hidden):
