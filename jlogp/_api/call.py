@@ -28,7 +28,7 @@ from jlogp._sweep.batch import Tokens
 from jlogp._sweep.spec import Backend, Spec
 from jlogp._sweep.sweeper import COLDEST, Sweeper
 
-IMPLEMENTATIONS = ("xla", "mosaic_gpu")
+IMPLEMENTATIONS = ("xla", "mosaic_gpu", "mosaic_tpu")
 LEAST_SCRATCH = 2**24
 # The releases of jax on which the Hopper kernel is the default. Pallas changes from one to the next.
 KERNEL_RELEASES = (0, 11, 2), (0, 12, 2)
@@ -36,16 +36,43 @@ MOST_TOKENS = 2**31 - 2**16  # Rows and columns are indexed in int32.
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments that every function of logits takes.
+    """The keyword arguments that every function of logits takes. All are optional.
+
+    Pass them by name, as in `token_logprobs(logits, labels, temperature=0.7)`. In the shapes below, `...` stands for
+    the token axes, which are those of the labels.
 
     Attributes:
-        mask: Of the tokens' rank. Where it is 0, results and gradients are 0 and the head is not computed.
-        temperature: Divides the logits. A scalar, one for each sequence or one for each token. Default 1.
-        vocab_size: How many columns are tokens, the rest being padding; or a `VocabLayout`.
-        allowed: The tokens that are possible: booleans `[V]` or `[..., V]`, or the same packed into int32 words.
-        vocab_axis: The mesh axis, or tuple of axes, that splits the vocabulary.
-        vocab_grad: Which gradient goes through `vocab_axis` under `pmap` or `check_vma=False`: "whole" or "jax".
-        implementation: "xla" or "mosaic_gpu". By default the fastest that has been verified on the hardware.
+        mask: An array `[...]` that is 0 on the tokens to ignore; an axis of size 1 is broadcast. Ignored tokens get
+            results and gradients of exactly 0, and the head is not computed for them. The mask is not a weight, and a
+            new mask never causes a new compilation.
+        temperature: The number that divides the logits, after any soft-cap. It is a scalar, or has one value for each
+            sequence or token, and is differentiable. It must be positive, except that `sample_tokens` takes 0 for
+            greedy. A value below `2**-100` counts as that. The default is 1.
+        vocab_size: The number of real tokens, if the head has padding columns after them. Those get no probability and
+            no gradient, whatever they hold. For a head whose shards are each padded, pass a `VocabLayout`. The default
+            is the one given to `lazy_logits`, or else all columns.
+        allowed: The tokens that are possible, as booleans `[V]` or `[..., V]`. It may instead be packed into int32
+            words as grammar engines fill them, with token `i` at bit `i % 32` of word `i // 32`. Other tokens count as
+            `-inf`, and so do those past its end. It is indexed by token id, whatever the layout or the mesh.
+        vocab_axis: The name of the mesh axis that splits the vocabulary, or a tuple of names. Under `jit` it is needed
+            only for Auto axes, where without it each device may gather the whole head. Inside `shard_map` or `pmap`
+            it says that the head or the logits are this device's slice of the vocabulary.
+        vocab_grad: Which gradient goes through `vocab_axis` under `pmap` or `check_vma=False`, where `grad` raises an
+            error without it. Use `"whole"` for a `grad` inside: each device then gets the single-device gradient. Use
+            `"jax"` for a `grad` outside, or for a model with collectives of its own over that axis: the gradient is
+            then that of the same formula written with `psum`.
+        scratch_bytes: The memory that a call may use on each device, beyond its gradients and two f32 copies of the
+            hidden states. It is at least 16 MiB. With room for all the logits as well, they are kept for the backward
+            pass, and a trained head takes three matmuls in place of four. The default is 128 MiB on a CPU and 1 GiB on
+            an accelerator, and keeps nothing; `token_loss` then takes what its three matmuls need.
+        implementation: The back end: `"xla"`, `"mosaic_gpu"` for a Hopper GPU, or `"mosaic_tpu"`. One that you name
+            either runs or raises an error. By default it is the fastest that has been verified on the hardware.
+
+    Examples:
+        >>> import jax.numpy as jnp, jlogp
+        >>> options = jlogp.Options(mask=jnp.array([1, 0]), vocab_size=4)
+        >>> print(jlogp.token_logprobs(jnp.zeros((2, 8)), [3, 3], **options).round(2))
+        [-1.39  0.  ]
     """
 
     mask: ArrayLike | None
@@ -206,6 +233,10 @@ def _backend(implementation: str | Backend | None) -> Xla:
         return Hopper(is_default=implementation is None)
     if implementation in (None, "xla"):
         return Xla(plan.for_platform(jax.default_backend()))
+    if implementation == "mosaic_tpu":
+        from jlogp._backends.tpu.sweeps import MosaicTpu
+
+        return MosaicTpu(plan.TPU)
     if not isinstance(implementation, Xla):
         raise ValueError(f"implementation must be None or one of {IMPLEMENTATIONS}, but is {implementation!r}")
     return implementation
