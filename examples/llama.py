@@ -240,7 +240,9 @@ class Llama(nnx.Module):
             self.lm_head = nnx.Embed(config.vocab_size, config.hidden_size, param_dtype=dtype, rngs=rngs)
             self.lm_head.embedding = self.model.embed_tokens.embedding
         else:
-            self.lm_head = _linear(config.hidden_size, config.vocab_size, False, dtype, rngs)
+            self.lm_head = nnx.Linear(
+                config.hidden_size, config.vocab_size, use_bias=False, param_dtype=dtype, rngs=rngs
+            )
 
     def __call__(self, tokens: Array, segment_ids: Array | None = None) -> jlogp.LazyLogits:
         """Logits `[B, T, V]` for the token after each of `tokens [B, T]`."""
@@ -251,7 +253,7 @@ class Llama(nnx.Module):
             return jlogp.lazy_logits(hidden, embedding=self.lm_head.embedding[...])
         if isinstance(self.lm_head, nnx.Linear):
             return jlogp.lazy_logits(hidden, kernel=self.lm_head.kernel[...])
-        return self.lm_head(hidden)  # a jlogp.lora.LoRAHead
+        return jlogp.defer(self.lm_head)(hidden)  # A head with an adapter.
 
     def new_cache(self, batch: int, capacity: int) -> Cache:
         """An empty cache with room for `capacity` tokens a row."""

@@ -1,5 +1,6 @@
-"""Tunix's own GRPO learner, with its log-probs computed by jlogp. It needs `google-tunix`, and downloads nothing.
+"""Tunix's own GRPO learner, with its log-probs computed by jlogp. It downloads no model.
 
+    pip install ".[trainers]"
     python examples/tunix_grpo.py
 
 A small random Qwen3 learns to prefer even tokens. To use jlogp in a run of your own, take `per_token_logps` and the

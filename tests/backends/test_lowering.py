@@ -35,7 +35,7 @@ CALLS = {
     "kl_divergence": lambda z, **o: jlogp.kl_divergence(jax.tree.map(jnp.negative, z), z, **o),
     "js_divergence": lambda z, **o: jlogp.js_divergence(jax.tree.map(jnp.negative, z), z, **o),
 }
-KERNEL_CALLS = ["token_logprobs", "token_stats", "token_loss"]
+KERNEL_CALLS = ["token_logprobs", "token_stats", "token_loss", "token_entropy"]
 
 
 def logits(head, hidden, matrix, **more):
@@ -162,7 +162,6 @@ def test_the_kernel_is_never_quietly_replaced(name):
     ("head", "more", "shapes", "cause"),
     [
         ("array", {}, {}, "not an array"),
-        ("head_fn", {}, {}, "or a head_fn"),
         ("kernel", {"lora": True}, {}, "no LoRA"),
         ("kernel", {}, {"dtype": jnp.float16}, "must be bfloat16, but are float16"),
         ("kernel", {}, {"width": 100}, "multiple of 64, but is 100"),

@@ -39,7 +39,7 @@ def interpreted(kernel, *, out_shape, grid_spec, **options):
 
 
 class Interpreted(MosaicTpu):
-    def on(self, platform):
+    def on(self, platform, is_partitioned):
         return self
 
 

@@ -122,7 +122,8 @@ def _multiply(
         tokens, cotangents, row_vectors = jax.tree.map(_unpack, part.rows, rows)
         padding, column_vectors = jax.tree.map(_unpack, part.columns, columns)
         tokens = tokens if batch.ids is None else tokens._replace(ids=(part.rows[0].ids - part.first_column)[:, None])
-        logits, slope = head.formula(part.product, row_vectors, column_vectors, tanh)
+        own = head.replace(row_vectors=row_vectors, column_vectors=column_vectors)
+        logits, slope = own.logits_and_slope(part.product, tanh)
         tile = Batch((Given(logits),), tokens, padding, batch.dtype, cotangents)
         return epilogue(before, _InRegisters(tile, slope, part))
 

@@ -15,10 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jlogp._backends.formula import Formula
 from jlogp._backends.hopper import epilogues, exponentials
 from jlogp._backends.hopper.exponentials import Exponentials
-from jlogp._backends.hopper.formula import Formula, KernelHead
+from jlogp._backends.hopper.head import SUPPORTED, KernelHead
 from jlogp._backends.hopper.kernel import SPAN, Tiling
+from jlogp._backends.obstacles import kernel_obstacle
 from jlogp._backends.xla import Xla, fused, plan
 from jlogp._backends.xla.backward import walk_back
 from jlogp._backends.xla.rows import live_blocks, map_rows, to_token_order
@@ -184,24 +186,10 @@ def _obstacle(spec: Spec, batch: Batch) -> str | None:
             "it needs a Hopper GPU such as an H100 or H200, whose compute capability is 9.0, "
             f"and this {device.device_kind} has {device.compute_capability}"
         )
-    if len(batch.heads) > 1:
-        return "it takes one distribution, and a divergence has two"
-    if spec.statistic is None or spec.chooser is not None or (batch.ids is not None and batch.ids.shape[1] != 1):
-        return "it scores one given token for each row, as in token_logprobs, token_stats and token_loss"
-    if batch.bans is not None:
-        return "it does not take allowed="
-    if batch.dtype != jnp.float32:
-        return f"it computes in float32, and an input is {batch.dtype}"
-    (head,) = batch.heads
-    if len(pairs := jax.eval_shape(lambda head: head.factors(), head)) != 1:
-        return "it takes no LoRA weights or second matmul" if pairs else "it needs a head with a matmul, not an array"
-    if (dtypes := {str(x.dtype) for x in jax.tree.leaves(pairs)}) != {"bfloat16"}:
-        return f"the hidden states and the head must be bfloat16, but are {' and '.join(sorted(dtypes))}"
-    if (width := pairs[0].left.shape[1]) % SPAN or not width:
-        return f"D must be a positive multiple of {SPAN}, but is {width}"
-    if obstacles := Formula(head).obstacles:
-        return f"after the matmul it takes sums, products, tanh and rounding to bfloat16, but not {obstacles[0]}"
-    return None
+    if cause := kernel_obstacle(spec, batch, SUPPORTED):
+        return cause
+    width = _pair(batch.heads[0]).left.shape[1]
+    return f"D must be a multiple of {SPAN}, but is {width}" if width % SPAN else None
 
 
 def _is_through_matmul(batch: Batch, wanted: Inputs) -> bool:

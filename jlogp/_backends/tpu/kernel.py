@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jlogp._backends.tpu.epilogue import Epilogue
+from jlogp._backends.formula import Formula
 from jlogp._backends.tpu.tiling import LANES, MXU, Tiling, equal_parts
 from jlogp._logits.heads import Factors
 from jlogp._sweep import moments
@@ -36,7 +36,7 @@ class Operands(NamedTuple):
     rows: Any
     matrix: Any  # [D, V] or [V, D]. The last tile may reach past its end, and then holds anything there.
     is_token: Any  # [1, V] as int32, filled up to whole tiles. None if no tile has padding.
-    vectors: Any  # The epilogue's, each [1, V].
+    vectors: Any  # The formula's, each [1, V].
 
 
 class Results(NamedTuple):
@@ -51,7 +51,7 @@ class Results(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     statistic: Statistic
-    epilogue: Epilogue
+    formula: Formula
     vocab: int  # The matrix's vocabulary axis, as in `Factors`.
     with_jacobian: bool
     tiling: Tiling
@@ -136,14 +136,14 @@ class Kernel:
         logits, slopes = [], []
         for start in range(0, self.tiling.columns, LANES):
             lanes = slice(start, start + LANES)
-            z, slope = self.epilogue(product[:, lanes], [ref[:, lanes] for ref in strip.vectors])
+            z, slope = self.formula(product[:, lanes], [ref[:, lanes] for ref in strip.vectors])
             z = z if strip.rows.inverse_temperature is None else z * strip.rows.inverse_temperature
             columns = tile * self.tiling.columns + start + lax.broadcasted_iota(jnp.int32, (1, LANES), 1)
             is_label = strip.rows.labels == columns
             label_logit = jnp.where(is_label, z, label_logit)
             logits.append(_unless_padding(strip, lanes, jnp.where(is_label, -jnp.inf, z), -jnp.inf))
             if self.with_jacobian:
-                slopes.append(_unless_padding(strip, lanes, slope(), 0))
+                slopes.append(_unless_padding(strip, lanes, slope, 0))
 
         merged, exponentials = self._merge(old.moments, logits)
         if not self.with_jacobian:

@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jlogp._backends.formula import Formula
+from jlogp._backends.obstacles import kernel_obstacle
 from jlogp._backends.tpu import tiling
-from jlogp._backends.tpu.epilogue import Epilogue
 from jlogp._backends.tpu.kernel import Kernel, Operands, Results, Rows, rescale_lanes
 from jlogp._backends.tpu.tiling import LANES
 from jlogp._backends.xla import Xla
@@ -23,6 +24,12 @@ from jlogp._sweep.moments import Moments, Statistic, scale_rows
 from jlogp._sweep.spec import Jacobian, Spec, Summary
 from jlogp._sweep.tile import empty_summary
 
+# The operations that Mosaic lowers for float32 vectors on every supported version of JAX.
+SUPPORTED = frozenset(
+    """abs add add_any and clamp convert_element_type div eq exp ge gt integer_pow le logistic lt max min mul ne neg not
+    one_minus_square or select_n square stop_gradient sub tanh""".split()  # noqa: SIM905
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class MosaicTpu(Xla):
@@ -32,15 +39,12 @@ class MosaicTpu(Xla):
     pallas_call: Callable[..., Any] = pl.pallas_call  # The tests put the interpreter here.
 
     def check(self, spec: Spec, batch: Batch) -> None:
-        if len(batch.heads) > 1:
-            _refuse("it takes one distribution, and a divergence has two")
-        if spec.statistic is None or spec.chooser is not None or (batch.ids is not None and batch.ids.shape[1] != 1):
-            _refuse("it scores at most one given token for each row, so it takes no support, top-k or sampling")
-        if batch.bans is not None:
-            _refuse("it does not take allowed=")
-        if batch.dtype != jnp.float32:
-            _refuse(f"it computes in float32, and an input is {batch.dtype}")
-        _check_head(batch.heads[0])
+        if cause := kernel_obstacle(spec, batch, SUPPORTED):
+            _refuse(cause)
+        if batch.heads[0].derives_matrix:
+            _refuse("the head's matrix is cast or dequantised before the matmul, which would copy it")
+        if any(source.axis == 0 for source in Formula(batch.heads[0]).sources):
+            _refuse("the head uses an array with token axes after its matmul; pass a divisor as temperature=")
 
     def can_keep_jacobian(self, spec: Spec, batch: Batch, wanted: Inputs) -> bool:
         """The kernel's Jacobian is by the hidden states alone."""
@@ -77,8 +81,9 @@ class MosaicTpu(Xla):
         self, statistic: Statistic, batch: Batch, inverse_temperature: Array | None, *, with_jacobian: bool
     ) -> Results:
         """The kernel's results in token order. Those of ignored tokens hold anything."""
-        (pair,), epilogue = batch.heads[0].factors(), Epilogue(batch.heads[0])
-        vectors, depth = epilogue.vectors(), pair.left.shape[1]
+        (pair,), formula = batch.heads[0].factors(), Formula(batch.heads[0])
+        vectors = [jnp.broadcast_to(x, (1, batch.columns)) for x in formula.vectors(batch.heads[0])]
+        depth = pair.left.shape[1]
         # The tiles get half of VMEM. The compiler may take another quarter, for spills and whatever is not counted.
         budget, limit = self.vmem_bytes // 2, self.vmem_bytes * 3 // 4
         footprint = tiling.Footprint(depth, len(vectors) + 1, with_jacobian)
@@ -92,25 +97,9 @@ class MosaicTpu(Xla):
         )
         rows = jax.tree.map(lambda x: gather_rows(blocks.rows.ravel(), x), Rows(pair.left, *lane_wide))
         operands = Operands(rows, pair.right, _is_token(batch, tile.columns), vectors)
-        kernel = Kernel(statistic, epilogue, pair.vocab, with_jacobian, tile)
+        kernel = Kernel(statistic, formula, pair.vocab, with_jacobian, tile)
         results = kernel.launch(self.pallas_call, operands, jnp.maximum(blocks.filled, 1), limit)
         return jax.tree.map(lambda x: gather_rows(blocks.slot, x), results)
-
-
-def _check_head(head: Head) -> None:
-    pairs = jax.eval_shape(lambda head: head.factors(), head)
-    if not pairs:
-        _refuse("it takes lazy logits that come from a matmul, not an array or a head_fn that runs on blocks of rows")
-    if len(pairs) > 1:
-        _refuse(f"it takes a head with one matmul and so no LoRA weights, but this has {len(pairs)}")
-    if (dtypes := {str(x.dtype) for x in jax.tree.leaves(pairs)}) != {"bfloat16"}:
-        _refuse(f"the hidden states and the head must be bfloat16, but are {' and '.join(sorted(dtypes))}")
-    if head.derives_matrix:
-        _refuse("the head's matrix is cast or dequantised before the matmul, which would copy it")
-    if not pairs[0].left.shape[1]:
-        _refuse("the hidden size is 0")
-    if (cause := Epilogue(head).obstacle()) is not None:
-        _refuse(cause)
 
 
 def _refuse(cause: str) -> NoReturn:
