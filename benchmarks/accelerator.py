@@ -7,10 +7,8 @@ to a JSON file after every job, and to tables at the end. The exit status is 1 u
 import argparse
 import fnmatch
 import json
-import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -27,14 +25,13 @@ def main(argv: list[str]) -> None:
         jobs.run(flags.worker, flags.shape, flags.tiny, lambda row: print(json.dumps(row), flush=True))
         return
     deadline, results = time.monotonic() + flags.total_seconds, {}
-    with tempfile.TemporaryDirectory() as cache:
-        # This process never opens the device, which a TPU lends to one process at a time.
-        results["device"] = _in_a_process("device", flags, flags.job_seconds, cache)
-        known = results["device"]["rows"][0]["jobs"] if results["device"]["rows"] else []
-        for name in (name for name in known if any(fnmatch.fnmatchcase(name, f"{glob}*") for glob in flags.jobs)):
-            results[name] = _in_a_process(name, flags, min(flags.job_seconds, deadline - time.monotonic()), cache)
-            print(f"{name}: {results[name]['status']} in {results[name]['seconds']:.0f} s", file=sys.stderr)
-            flags.output.write_text(json.dumps({"shape": flags.shape, "jobs": results}, indent=1))
+    # This process never opens the device, which a TPU lends to one process at a time.
+    results["device"] = _in_a_process("device", flags, flags.job_seconds)
+    known = results["device"]["rows"][0]["jobs"] if results["device"]["rows"] else []
+    for name in (name for name in known if any(fnmatch.fnmatchcase(name, f"{glob}*") for glob in flags.jobs)):
+        results[name] = _in_a_process(name, flags, min(flags.job_seconds, deadline - time.monotonic()))
+        print(f"{name}: {results[name]['status']} in {results[name]['seconds']:.0f} s", file=sys.stderr)
+        flags.output.write_text(json.dumps({"shape": flags.shape, "jobs": results}, indent=1))
     print(report(results))
     if len(results) == 1 and known:
         sys.exit(f"--jobs matches none of {', '.join(known)}")
@@ -45,29 +42,26 @@ def main(argv: list[str]) -> None:
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--jobs", nargs="+", default=[""], metavar="GLOB", help="those that start so: check, limits, time, tiles")
+    add("--jobs", nargs="+", default=[""], metavar="GLOB", help="those that start so: check, limits, time, compile")
     add("--shape", nargs=3, type=int, metavar=("TOKENS", "D", "V"), help=f"to time; default: {SHAPE}")
     add("--tiny", action="store_true", help="try this script on a CPU, with the kernel in Pallas' interpreter")
     add("--output", type=Path, default=Path("accelerator.json"))
-    add("--job-seconds", type=float, default=120, help="the limit for one job")
-    add("--total-seconds", type=float, default=465, help="the limit for all")
+    add("--job-seconds", type=float, default=300, help="the limit for one job")
+    add("--total-seconds", type=float, default=1200, help="the limit for all")
     add("--worker", help=argparse.SUPPRESS)
     flags = parser.parse_args(argv)
     flags.shape = flags.shape or (TINY_SHAPE if flags.tiny else SHAPE)
     return flags
 
 
-def _in_a_process(name: str, flags: argparse.Namespace, limit: float, cache: str) -> dict:
+def _in_a_process(name: str, flags: argparse.Namespace, limit: float) -> dict:
     """The rows that the job printed, even if it did not end well."""
     if limit <= 0:
         return {"status": "not run: out of time", "seconds": 0, "rows": []}
     command = [sys.executable, "-m", "benchmarks.accelerator", "--worker", name, "--shape", *map(str, flags.shape)]
-    environment = {"JAX_COMPILATION_CACHE_DIR": cache} | dict(os.environ)  # Jobs share their tuned matmuls.
     start = time.monotonic()
     try:
-        done = subprocess.run(
-            command + ["--tiny"] * flags.tiny, cwd=ROOT, env=environment, capture_output=True, timeout=limit
-        )
+        done = subprocess.run(command + ["--tiny"] * flags.tiny, cwd=ROOT, capture_output=True, timeout=limit)
         out, err, status = done.stdout, done.stderr, f"crashed with status {done.returncode}" * bool(done.returncode)
     except subprocess.TimeoutExpired as stopped:
         out, err, status = stopped.stdout or b"", stopped.stderr or b"", "timed out"
@@ -84,14 +78,15 @@ def report(results: dict[str, dict]) -> str:
         for row in rows
         if row["job"].startswith("check") or "failure" in row
     ]
-    limits = {row["name"]: row for row in rows if row["job"] == "limits" and "seconds" in row}
+    limits = {row["name"]: row for row in rows if row["job"] == "limits" and "rate" in row}
     times = [
         [
-            row["job"],
             row["name"],
+            row["way"],
             milliseconds(row["seconds"]),
+            f"{row['ratio']:.2f}",
             _share(row, limits),
-            f"{row['scratch_bytes'] / MIB:.0f}",
+            f"{row['scratch_bytes'] / MIB:.0f}" if "scratch_bytes" in row else "",
         ]
         for row in rows
         if "seconds" in row
@@ -101,7 +96,7 @@ def report(results: dict[str, dict]) -> str:
         *(row["machine"] for row in rows if "machine" in row),
         *(f"The {name} limit is {row['rate']}." for name, row in limits.items()),
         checks and table(["Job", "Check", "Value error", "Gradient error", "Result"], checks),
-        times and table(["Job", "Way", "Time, ms", "Share of the limit", "Scratch, MiB"], times),
+        times and table(["Call", "Way", "Time, ms", "Over plain", "Share of the limit", "Scratch, MiB"], times),
         table(["Job", "Status", "Seconds"], statuses),
         *(f"{name} wrote:\n{result['stderr']}" for name, result in results.items() if result.get("stderr")),
     ]
@@ -110,9 +105,9 @@ def report(results: dict[str, dict]) -> str:
 
 def _share(row: dict, limits: dict[str, dict]) -> str:
     """The least time that the row's work could take, over the time that it took."""
-    if "work" not in row or row["unit"] not in limits:
+    if not row.get("work") or row["unit"] not in limits:
         return ""
-    return f"{row['work'] * limits[row['unit']]['seconds'] / row['seconds']:.0%}"
+    return f"{row['work'] * limits[row['unit']]['limit_seconds'] / row['seconds']:.0%}"
 
 
 def _errors(row: dict) -> list[str]:

@@ -20,7 +20,8 @@ from jax.experimental import topologies
 
 import jlogp
 from benchmarks.accelerator import SHAPE
-from benchmarks.accelerator_jobs import CELLS, differentiated, ours
+from benchmarks.accelerator_cells import MAIN as CELLS
+from benchmarks.accelerator_cells import differentiated
 from benchmarks.harness import MIB, table
 
 # What XLA would ask an H100 SXM, as a GpuTargetConfigProto.
@@ -57,14 +58,15 @@ def main(argv: list[str]) -> None:
 
     rows = []
     for cell in flags.cells:
-        ways = [differentiated(functools.partial(ours, cell, name), CELLS[cell][0]) for name in ("xla", "mosaic_gpu")]
+        ours, _, wrt, _ = CELLS[cell]
+        ways = [differentiated(functools.partial(ours, implementation=name), wrt) for name in ("xla", "mosaic_gpu")]
         rows.append([cell, *(f"{_compile(fn, *flags.shape)[0] / MIB:,.0f}" for fn in ways)])
     print(table(["Cell", "xla, MiB", "mosaic_gpu, MiB"], rows), end="\n\n", flush=True)
 
     rows = []
     for width, options in itertools.product(flags.widths, ("none", "all")):
         spills = []
-        for wrt in [(0,), (0, 1)]:  # Between them, all three kernels: moments, exponentials and cotangents.
+        for wrt in [(0,), (0, 1)]:  # Between them, the kernels for moments, exponentials and cotangents.
             fn = differentiated(functools.partial(_with_options, options == "all", len(wrt) == 2), wrt)
             spills += _compile(fn, 512, width, flags.shape[2])[1]
         rows.append([width, options, len(spills), max(spills)])
@@ -76,8 +78,13 @@ def _with_options(
 ) -> jax.Array:
     head, more = {"embedding": matrix}, {}
     if options:
-        head = {"kernel": matrix.T, "bias": matrix[:, 0], "softcap": 30.0, "vocab_size": len(matrix) - 3}
-        more = {"temperature": jnp.exp(hidden[:, 0]) if trained else 0.7}
+        head = {
+            "kernel": matrix.T,
+            "bias": jax.lax.stop_gradient(matrix[:, 0]),
+            "softcap": 30.0,
+            "vocab_size": len(matrix) - 3,
+        }
+        more = {"temperature": 0.7}
     stats = jlogp.token_stats(jlogp.lazy_logits(hidden, **head), labels, mask=mask, implementation="mosaic_gpu", **more)
     return sum(stats) if trained else stats.logprobs
 

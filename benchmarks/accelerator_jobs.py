@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,16 +11,16 @@ import jax
 import jax.numpy as jnp
 
 import jlogp
+from benchmarks import accelerator_cells as cells
 from benchmarks import accelerator_checks as checks
+from benchmarks import accelerator_function_checks as function_checks
 from benchmarks import harness, peers
+from benchmarks.accelerator_cells import Cell, differentiated
 from benchmarks.workload import LOGIT_SPREAD, Batch
 from jlogp._backends.xla import Xla, plan
 
-# Each cell's arguments to differentiate, and the fewest head matmuls that it could take.
-CELLS = {"forward": ((), 1), "frozen": ((0,), 2), "trained": ((0, 1), 4), "loss": ((0, 1), 3)}
-KERNEL_TILINGS = [{"cluster": 1}, {"stages": 3}, {"band": 4}, {"band": 16}, {"columns": 128, "stages": 6}]
-XLA_TILES = [{"tile": 2**26}, {"rows": (512, 512)}, {"rows": (2048, 2048), "tile": 2**29}, {"one_read": False}]
-CHUNK_ROWS = (1024, 4096)
+CHUNK_ROWS = 2048
+_THREADS = concurrent.futures.ThreadPoolExecutor(8)  # Compiling is most of a job's time, and runs in parallel.
 
 
 @dataclasses.dataclass
@@ -28,9 +29,12 @@ class Setup:
     tiny: bool
 
     @functools.cached_property
-    def implementations(self) -> list[str]:
+    def kernel(self) -> str | None:
+        """The kernel that this device can run. With `tiny` it is the Hopper one, in Pallas' interpreter."""
+        if jax.default_backend() == "tpu":
+            return "mosaic_tpu"
         hopper = self.tiny or getattr(jax.devices()[0], "compute_capability", None) == "9.0"
-        return ["mosaic_gpu", "xla"] if hopper and jax.__version_info__ >= (0, 11, 2) else ["xla"]
+        return "mosaic_gpu" if hopper and jax.__version_info__ >= (0, 11, 2) else None
 
     @functools.cached_property
     def inputs(self) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -39,18 +43,21 @@ class Setup:
         table = self.normal(1, (size, width), LOGIT_SPREAD * width**-0.5)
         return self.normal(0, (tokens, width), 1.0), table, Batch(*self.shape).labels
 
-    @functools.cached_property
-    def masks(self) -> dict[str, jax.Array]:
-        return {live: Batch(*self.shape).mask(live) for live in ("all", "half")}
+    def mask(self, live: str) -> jax.Array:
+        return Batch(*self.shape).mask(live)
 
-    def backend(self, name: str, **changes: Any) -> Any:
-        """What to pass as `implementation`, with `changes` to its tile sizes."""
-        if name == "xla":
-            budget = plan.TPU if jax.default_backend() == "tpu" else plan.GPU
-            return Xla(budget._replace(**changes), is_fixed=True) if changes else name
-        from jlogp._backends.hopper.sweeps import Hopper, Tiling
+    def backend(self, name: str, small_tiles: bool) -> Any:
+        """What to pass as `implementation`."""
+        if name == "mosaic_tpu":
+            return name
+        backend = Xla()
+        if name == "mosaic_gpu":
+            from jlogp._backends.hopper.sweeps import Hopper, Tiling
 
-        return Hopper(tiling=Tiling(interpret=self.tiny, **changes))
+            backend = Hopper(tiling=Tiling(interpret=self.tiny))
+        budget = plan.GPU if self.tiny else plan.for_platform(jax.default_backend())
+        budget = budget.within(2**24)._replace(gradient_window=2**19) if small_tiles else budget
+        return dataclasses.replace(backend, budget=budget, is_fixed=True)
 
     def normal(self, seed: int, shape: tuple[int, int], scale: float) -> jax.Array:
         """Made on the device: NumPy would take seconds in every job."""
@@ -65,147 +72,126 @@ def run(name: str, shape: tuple[int, int, int], tiny: bool, emit: Callable[[dict
 def _all_jobs(setup: Setup) -> dict[str, Callable[[], Iterator[dict]]]:
     """The most telling first, should time run out."""
     found = {"device": lambda: iter([{"machine": harness.machine(), "jobs": list(found)[1:]}])}
-    found |= {f"check/{name}": functools.partial(_check, setup, name) for name in setup.implementations}
+    found |= {f"check/{name}": functools.partial(_check, setup, name) for name in (setup.kernel, "xla") if name}
+    found["check/functions"] = functools.partial(_check_functions, setup)
     found["limits"] = functools.partial(_limits, setup)
-    found |= {f"time/{name}": functools.partial(_time_ours, setup, name) for name in setup.implementations}
-    found |= {"time/peers": functools.partial(_time_peers, setup), "time/array": functools.partial(_time_array, setup)}
-    found |= {f"tiles/{name}": functools.partial(_tiles, setup, name) for name in setup.implementations}
+    named = {"jlogp": None, "xla": "xla"} if setup.kernel == "mosaic_gpu" else {"jlogp": None}
+    named |= {"mosaic_tpu": "mosaic_tpu"} if setup.kernel == "mosaic_tpu" else {}
+    found["time/main"] = functools.partial(_time, setup, cells.MAIN, named, in_detail=True)
+    found["time/others"] = functools.partial(_time, setup, cells.OTHERS | cells.DECODING, {"jlogp": None})
+    found["time/array"] = functools.partial(_time_array, setup)
+    found["compile"] = functools.partial(_time_compiling, setup)
     return found
 
 
 def _check(setup: Setup, implementation: str) -> Iterator[dict]:
     cases = checks.TINY_CASES if setup.tiny else checks.CASES
     cases = [case for case in cases if implementation == "xla" or not (case.head == "array" or case.f32)]
-    same_bits = not (setup.tiny and implementation == "mosaic_gpu")  # The interpreter rounds by a row's position.
 
     def check(case: checks.Case) -> list[dict]:
-        backend = setup.backend(implementation)
-        if case.small_tiles:
-            budget = plan.for_platform(jax.default_backend()).within(2**24)._replace(gradient_window=2**19)
-            backend = dataclasses.replace(Xla() if backend == "xla" else backend, budget=budget, is_fixed=True)
-        try:
-            return list(checks.run(case, backend, same_bits))
-        except Exception as error:
-            return [{"name": str(case), "failure": repr(error)[:2000]}]
+        # The interpreter rounds by a row's position, and on a TPU `token_loss` does not use the kernel.
+        same_bits = {"mosaic_gpu": not setup.tiny, "mosaic_tpu": "loss" not in case.route}.get(implementation, True)
+        return list(checks.run(case, setup.backend(implementation, case.small_tiles), same_bits))
 
-    with concurrent.futures.ThreadPoolExecutor() as pool:  # Compiling is most of the time, and runs in parallel.
-        for rows in pool.map(check, cases):
-            yield from rows
+    return _each(check, cases)
+
+
+def _check_functions(setup: Setup) -> Iterator[dict]:
+    shape = function_checks.TINY_SHAPE if setup.tiny else function_checks.SHAPE
+    implementation = setup.backend("xla", small_tiles=False) if setup.tiny else None
+    return _each(lambda name: [function_checks.run(name, shape, implementation)], list(function_checks.CHECKS))
+
+
+def _each(check: Callable[[Any], list[dict]], cases: list) -> Iterator[dict]:
+    """A case that raises loses only its own rows."""
+    for case, future in [(case, _THREADS.submit(check, case)) for case in cases]:
+        error = future.exception()
+        yield from future.result() if error is None else [{"name": str(case), "failure": repr(error)[:2000]}]
 
 
 def _limits(setup: Setup) -> Iterator[dict]:
     """One head matmul, and one read and write of bf16 logits."""
     (tokens, width, size), (hidden, table, _) = setup.shape, setup.inputs
     logits = setup.normal(2, (tokens, size), 1.0)
-    ways = {"matmul": _lower(lambda h, w: h @ w.T, hidden, table), "copy": _lower(jnp.negative, logits)}
+    ways = {"matmul": harness.Way(lambda h, w: h @ w.T, hidden, table), "copy": harness.Way(jnp.negative, logits)}
     amounts = {"matmul": (2 * tokens * width * size / 1e12, "TFLOP/s"), "copy": (2 * logits.nbytes / 1e9, "GB/s")}
-    for row in _measure(ways):
-        amount, unit = amounts[row["name"]]
-        yield row if "failure" in row else row | {"rate": f"{amount / row['seconds']:.4g} {unit}"}
+    for name, way in ways.items():
+        seconds, (amount, unit) = harness.compare({name: way})[name].seconds, amounts[name]
+        yield {"name": name, "limit_seconds": seconds, "rate": f"{amount / seconds:.4g} {unit}"}
 
 
-def _time_ours(setup: Setup, implementation: str) -> Iterator[dict]:
-    ways = {}
-    for cell in ["forward"] if setup.tiny and implementation == "mosaic_gpu" else CELLS:  # The interpreter is slow.
-        way = _lower_cell(setup, cell, functools.partial(ours, cell, setup.backend(implementation)))
-        ways |= {f"{cell}/{live}": way.with_mask(mask) for live, mask in setup.masks.items()}
-    yield from _measure(ways)
+def _time(setup: Setup, chosen: dict[str, Cell], named: dict[str, Any], in_detail: bool = False) -> Iterator[dict]:
+    """With `in_detail`, also with half of the tokens masked, and against rematerialised chunks."""
+    arguments = (*setup.inputs, setup.mask("all"))
 
+    @functools.cache
+    def start(fn: Callable, wrt: tuple[int, ...], rows: int | None = None) -> concurrent.futures.Future:
+        return _compile(differentiated(functools.partial(cells.in_chunks, fn, rows) if rows else fn, wrt), *arguments)
 
-def _time_peers(setup: Setup) -> Iterator[dict]:
-    """They do the same work whatever the mask, and have no way of their own to a per-token loss."""
-    ways = {}
-    for cell in ("forward", "frozen", "trained"):
-        for name, rows in {"plain": None, **{f"chunks of {rows}": rows for rows in CHUNK_ROWS}}.items():
-            ways[f"{cell}/{name}"] = _lower_cell(setup, cell, functools.partial(_plain, cell, rows))
-    yield from _measure(ways)
+    races = {}
+    for name, cell in chosen.items():
+        ours = {way: start(functools.partial(cell.ours, implementation=x), cell.wrt) for way, x in named.items()}
+        ways = {way: (future, arguments) for way, future in {"plain": start(cell.plain, cell.wrt), **ours}.items()}
+        if in_detail:
+            ways["jlogp, half masked"] = ours["jlogp"], (*setup.inputs, setup.mask("half"))
+            ways["chunks"] = start(cell.plain, cell.wrt, CHUNK_ROWS), arguments
+        races[name] = ways, {"work": cell.matmuls, "unit": "matmul"}
+    return _race(races)
 
 
 def _time_array(setup: Setup) -> Iterator[dict]:
     """A forward pass is half a copy, and one with its gradient three halves."""
-    arguments = setup.normal(2, setup.shape[::2], LOGIT_SPREAD), setup.inputs[2], setup.masks["all"]
-    ways = {}
-    for name, fn in {
-        "jlogp": lambda z, y, m: jlogp.token_logprobs(z, y, mask=m),
-        "optax": peers.optax_logprobs,
-    }.items():
-        ways[f"forward/{name}"] = _lower(fn, *arguments, work=0.5, unit="copy")
-        ways[f"gradient/{name}"] = _lower(differentiated(fn, (0,)), *arguments, work=1.5, unit="copy")
-    yield from _measure(ways)
+    arguments = setup.normal(2, setup.shape[::2], LOGIT_SPREAD), setup.inputs[2], setup.mask("all")
+    functions = {"plain": peers.optax_logprobs, "jlogp": lambda z, y, m: jlogp.token_logprobs(z, y, mask=m)}
+    races = {}
+    for name, (wrt, work) in {"array, forward": ((), 0.5), "array, gradient": ((0,), 1.5)}.items():
+        ways = {way: (_compile(differentiated(fn, wrt), *arguments), arguments) for way, fn in functions.items()}
+        races[name] = ways, {"work": work, "unit": "copy"}
+    return _race(races)
 
 
-def _tiles(setup: Setup, implementation: str) -> Iterator[dict]:
-    """The defaults, and one change at a time."""
-    changes, cells = (XLA_TILES, ["forward", "frozen"]) if implementation == "xla" else (KERNEL_TILINGS, ["forward"])
-    ways = {}
-    for fields in changes[:1] if setup.tiny else [{}, *changes]:
-        label = " ".join(f"{key}={value}" for key, value in fields.items()) or "default"
-        for cell in cells:
-            way = functools.partial(ours, cell, setup.backend(implementation, **fields))
-            ways[f"{cell}/{label}"] = _lower_cell(setup, cell, way)
-    yield from _measure(ways)
+def _time_compiling(setup: Setup) -> Iterator[dict]:
+    """One program at a time, tracing included. Each has a width of its own, so none finds its matmuls tuned already."""
+    (tokens, width, size), (hidden, _, labels) = setup.shape, setup.inputs
+    for i, name in enumerate(["forward", "frozen", "token_loss"]):
+        cell, seconds = cells.MAIN[name], {}
+        for j, (way, fn) in enumerate({"plain": cell.plain, "jlogp": cell.ours}.items()):
+            table = jax.ShapeDtypeStruct((size + 256 * (1 + 2 * i + j), width), jnp.bfloat16)
+            start = time.perf_counter()
+            jax.jit(differentiated(fn, cell.wrt)).lower(hidden, table, labels, jnp.ones(tokens, bool)).compile()
+            seconds[way] = time.perf_counter() - start
+        for way, taken in seconds.items():
+            yield {"name": f"compiling {name}", "way": way, "seconds": taken, "ratio": taken / seconds["plain"]}
 
 
-def ours(
-    cell: str, implementation: Any, hidden: jax.Array, table: jax.Array, labels: jax.Array, mask: jax.Array
-) -> Any:
-    logits, options = jlogp.lazy_logits(hidden, embedding=table), {"mask": mask, "implementation": implementation}
-    if cell == "loss":
-        return jlogp.token_loss(lambda stats: stats.logprobs, logits, labels, **options)[0]
-    return (jlogp.token_stats if cell == "forward" else jlogp.token_logprobs)(logits, labels, **options)
+def _compile(fn: Callable, *arguments: jax.Array) -> concurrent.futures.Future:
+    return _THREADS.submit(jax.jit(fn).lower(*arguments).compile)
 
 
-def _plain(cell: str, rows: int | None, hidden: jax.Array, table: jax.Array, labels: jax.Array, mask: jax.Array) -> Any:
-    """On bf16 logits, which is faster than ours may be: it rounds them."""
-
-    def formula(hidden: jax.Array, labels: jax.Array, mask: jax.Array) -> Any:
-        logits = (hidden @ table.T).astype(jnp.float32)
-        logprobs = peers.optax_logprobs(logits, labels, mask)
-        if cell != "forward":
-            return logprobs
-        return logprobs, jax.nn.logsumexp(logits, -1) - (jax.nn.softmax(logits) * logits).sum(-1)
-
-    return formula(hidden, labels, mask) if rows is None else peers.in_chunks(formula, rows, hidden, labels, mask)
-
-
-@dataclasses.dataclass(frozen=True)
-class Way:
-    """A program that is being compiled, and the least work that it needs, counted in the limit named `unit`."""
-
-    compiled: concurrent.futures.Future
-    arguments: tuple
-    facts: dict
-
-    def with_mask(self, mask: jax.Array) -> "Way":
-        facts = self.facts | {"work": self.facts["work"] * float(mask.mean())}
-        return Way(self.compiled, (*self.arguments[:-1], mask), facts)
-
-
-_COMPILERS = concurrent.futures.ThreadPoolExecutor(4)
-
-
-def _lower(fn: Callable, *arguments: jax.Array, **facts: Any) -> Way:
-    return Way(_COMPILERS.submit(jax.jit(fn).lower(*arguments).compile), arguments, facts)
-
-
-def _lower_cell(setup: Setup, cell: str, fn: Callable) -> Way:
-    wrt, matmuls = CELLS[cell]
-    return _lower(differentiated(fn, wrt), *setup.inputs, setup.masks["all"], work=matmuls, unit="matmul")
-
-
-def differentiated(fn: Callable, wrt: tuple[int, ...]) -> Callable:
-    return jax.value_and_grad(lambda *arguments: fn(*arguments).sum(), wrt) if wrt else fn
-
-
-def _measure(ways: dict[str, Way]) -> Iterator[dict]:
-    """Once all are compiled, since compiling tunes matmuls on the device. One that cannot run loses only its row."""
-    concurrent.futures.wait([way.compiled for way in ways.values()])
-    for name, way in ways.items():
+def _race(races: dict[str, tuple[dict, dict]]) -> Iterator[dict]:
+    """Time each race's ways in turns. All are compiled first, since compiling tunes matmuls on the device."""
+    concurrent.futures.wait([future for ways, _ in races.values() for future, _ in ways.values()])
+    for name, (ways, facts) in races.items():
         try:
-            compiled = way.compiled.result()
-            (result,) = harness.compare({name: harness.Way(compiled, *way.arguments, jit=False)}).values()
-        except jax.errors.JaxRuntimeError as error:
+            entrants = {
+                way: harness.Way(future.result(), *x, jit=False, view=_front, check=facts["work"] and "half" not in way)
+                for way, (future, x) in ways.items()
+            }
+            results = harness.compare(entrants, tolerance=5e-2)  # The plain formula's bf16 logits are that far off.
+        except (jax.errors.JaxRuntimeError, AssertionError) as error:
             yield {"name": name, "failure": str(error)}
-        else:
-            scratch = compiled.memory_analysis().temp_size_in_bytes
-            yield {"name": name, "seconds": result.seconds, "scratch_bytes": scratch} | way.facts
+            continue
+        for way, result in results.items():
+            row = {
+                "name": name,
+                "way": way,
+                "seconds": result.seconds,
+                "ratio": result.seconds / results["plain"].seconds,
+            }
+            row["scratch_bytes"] = entrants[way].fn.memory_analysis().temp_size_in_bytes
+            yield row | facts | ({"work": facts["work"] / 2} if "half" in way else {})
+
+
+def _front(results: Any) -> Any:
+    """The first rows of each result. To fetch a whole head's gradient would take longer than to time it."""
+    return jax.tree.map(lambda x: x[:1024] if x.ndim else x, results)

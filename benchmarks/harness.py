@@ -10,6 +10,7 @@ of one peer, and only its fastest is shown. Times drift between runs, so compare
 import dataclasses
 import os
 import platform
+import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ import numpy as np
 
 MIB = 2**20
 SHORTEST_SAMPLE = 0.02  # seconds; a faster call is repeated to fill them
+SUSTAINED = 0.1  # The same for an accelerator, which runs faster for a moment than its power limit allows for long.
 LONGEST_PAUSE = 0.4
 FAR_BEHIND = 1.3
 
@@ -36,7 +38,7 @@ class Way:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    seconds: float  # the best round: noise only ever adds time
+    seconds: float  # the median round
     compile_seconds: float | None  # tracing included; None without `jit`
     scratch_bytes: int | None  # beyond inputs and outputs; None without `jit`
     error: float | None  # relative distance from the first way's output
@@ -51,7 +53,7 @@ def compare(ways: Mapping[str, Way], *, rounds: int = 5, tolerance: float = 2e-2
         for name in _still_in_the_race(samples):
             samples[name].append(_time(prepared[name][0]))
     return {
-        name: Result(min(samples[name]), compile_seconds, scratch, errors.get(name))
+        name: Result(statistics.median(samples[name]), compile_seconds, scratch, errors.get(name))
         for name, (_, compile_seconds, scratch) in prepared.items()
     }
 
@@ -165,10 +167,11 @@ def _still_in_the_race(samples: Mapping[str, list[float]]) -> list[str]:
 
 def _time(call: Callable[[], Any]) -> float:
     start, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < SHORTEST_SAMPLE or not calls:
+    is_cpu = jax.default_backend() == "cpu"
+    while (elapsed := time.perf_counter() - start) < (SHORTEST_SAMPLE if is_cpu else SUSTAINED) or not calls:
         jax.block_until_ready(call())
         calls += 1
-    if calls == 1:  # The system goes on reclaiming a large call's memory after it returns, which would slow the next.
+    if calls == 1 and is_cpu:  # The system reclaims a large call's memory after it returns, which would slow the next.
         time.sleep(min(elapsed, LONGEST_PAUSE))
     return elapsed / calls
 

@@ -49,7 +49,7 @@ def _sweep(spec: Spec, zeros: tuple[Summary, Array], batch: Batch, stand_ins: In
 
 def _forward(spec: Spec, zeros: tuple[Summary, Saved], batch: Batch) -> tuple[Summary, Saved]:
     if spec.statistic is None:
-        return Summary((), spec.backend.gather(batch)), {}
+        return Summary((), spec.backend.gather(spec, batch)), {}
     if isinstance(zeros[1], Kept):
         return spec.backend.keep(spec, batch, zeros[1])
     return spec.backend.forward(spec, batch, zeros[1])
@@ -109,9 +109,9 @@ def _worth_saving(spec: Spec, batch: Batch, wanted: Inputs, loss: Summary | None
         return jacobian
     if (jacobian and (loss is None or jacobians.covers(jacobian, loss))) or any(r.tokens and r.vocab for r in roles):
         return jacobian
-    if len(batch.heads) == 1 and spec.chooser is None and not spec.mapped_axes and batch.rows:
-        if (kept := spec.backend.kept(spec, batch, wanted, loss)) is not None:
-            return kept
+    can_keep = len(batch.heads) == 1 and spec.chooser is None and not spec.mapped_axes and batch.rows
+    if can_keep and (kept := spec.backend.kept(spec, batch, wanted, loss)) is not None:
+        return kept
     # To fuse sums the head's gradient over the rows now, so they must all get the same cotangent later.
     can_sum = all(role.is_row for role in roles) or (spec.one_total and spec.backend.can_fuse(wanted))
     return None if loss is not None and can_sum else {}

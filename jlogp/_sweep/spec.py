@@ -146,7 +146,7 @@ class Backend(Protocol):
     def tangent(self, spec: Spec, batch: Batch) -> Summary:
         """The summary's tangent for `batch.tangents`. `batch.cotangents` holds its peaks, and zeros."""
 
-    def gather(self, batch: Batch) -> Array:
+    def gather(self, spec: Spec, batch: Batch) -> Array:
         """The picked logits, at the cost of their columns alone."""
 
     def gather_back(self, spec: Spec, batch: Batch, sums: Inputs) -> Inputs:

@@ -19,7 +19,7 @@ def test_the_command_writes_json_and_tables(tmp_path, capsys):
     accelerator.main(["--tiny", "--jobs", "limits", "--output", str(tmp_path / "out.json")])
     jobs = json.loads((tmp_path / "out.json").read_text())["jobs"]
     assert [row["name"] for row in jobs["limits"]["rows"]] == ["matmul", "copy"]
-    assert {"check/xla", "time/xla", "time/peers", "tiles/xla"} < set(jobs["device"]["rows"][0]["jobs"])
+    assert {"check/xla", "check/functions", "time/main", "compile"} < set(jobs["device"]["rows"][0]["jobs"])
     assert "TFLOP/s" in capsys.readouterr().out
 
 
@@ -30,7 +30,7 @@ def test_a_job_past_its_limit_is_reported(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "job", ["check/xla", "time/xla", "time/peers", "time/array", "tiles/xla", "check/mosaic_gpu", "tiles/mosaic_gpu"]
+    "job", ["check/xla", "check/mosaic_gpu", "check/functions", "time/main", "time/others", "time/array", "compile"]
 )
 def test_every_kind_of_job(job):
     if "mosaic_gpu" in job and jax.__version_info__ < (0, 11, 2):

@@ -3,11 +3,13 @@
 import dataclasses
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jlogp._backends.xla import backward, forward, fused, kept_tiles, plan, sparse
 from jlogp._backends.xla.plan import Budget
 from jlogp._sweep.batch import Batch, Inputs
+from jlogp._sweep.moments import Statistic
 from jlogp._sweep.spec import Jacobian, Kept, Spec, Summary
 
 
@@ -68,7 +70,9 @@ class Xla:
             return Summary((), sparse.tangent(self.budget, spec, batch))
         return backward.tangent(self.budget, spec, batch)
 
-    def gather(self, batch: Batch) -> Array:
+    def gather(self, spec: Spec, batch: Batch) -> Array:
+        if not self.budget.is_cached and _has_rounded_matmul(spec, batch):
+            return self.forward(spec.replace(statistic=Statistic()), batch, {})[0].picked
         return sparse.gather(self.budget, batch)
 
     def gather_back(self, spec: Spec, batch: Batch, sums: Inputs) -> Inputs:
@@ -78,3 +82,16 @@ class Xla:
         """Whether the caller's limit leaves so many bytes beside the tiles, which use most of their own budget."""
         limit = self.scratch_bytes or 0
         return size <= limit - min(limit, self.budget.scratch) * 15 // 16
+
+
+def _has_rounded_matmul(spec: Spec, batch: Batch) -> bool:
+    """Whether an accelerator rounds a matmul's f32 operands, to TF32 or bf16.
+
+    It does not round them for a product of one row with a few columns. A sampler's logits came from the matmul, so to
+    replay its support that way would give ratios that start off 1.
+    """
+    pairs = [pair for head in batch.heads for pair in head.factors()]
+    exact = ("highest", "float32", (lax.Precision.HIGHEST,) * 2)
+    return any(
+        jnp.result_type(p.left, p.right) == jnp.float32 and (p.precision or spec.precision) not in exact for p in pairs
+    )

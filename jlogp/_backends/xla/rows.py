@@ -53,8 +53,8 @@ def map_rows(
 ) -> tuple[State, Carry]:
     """`lax.map` over blocks of live rows, with a run-time length and a carry. Other rows stay as in `blank`.
 
-    With `compact`, every block has `rows` rows and its live ones first, even if the batch is smaller. With `add`, the results are
-    added to `blank`, in place.
+    With `compact`, every block has `rows` rows and its live ones first, even if the batch is smaller. With `add`, the
+    results are added to `blank`, in place.
     """
     if batch.rows <= rows and not compact:
         results, carry = fn(batch, carry)
