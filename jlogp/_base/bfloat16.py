@@ -1,4 +1,4 @@
-"""Two detours round slow conversions of bf16 in XLA's CPU back end. Neither changes a bit."""
+"""Two ways round slow conversions of bf16 in XLA's CPU back end. Neither changes a bit, and accelerators skip both."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from jax import Array, lax
 
 
 def movable(x: Array) -> Array:
-    """`x`, or its bits. Before jax 0.11.2, to slice, gather or update bf16 widens the whole array to f32."""
+    """`x`, or its bits. Before jax 0.11.2, a CPU widens a whole bf16 array to f32 to slice, gather or update it."""
     return x.view(jnp.uint16) if _is_widened(x) else x
 
 
@@ -22,7 +22,7 @@ def move(op: Callable[..., Array], index: Any, *arrays: Array) -> Array:
 
 
 def _is_widened(x: Array) -> bool:
-    return x.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11, 2)
+    return x.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11, 2) and jax.default_backend() == "cpu"
 
 
 def round_to(x: Array, dtype: jnp.dtype) -> Array:

@@ -100,16 +100,21 @@ def absorb(
         jnp.maximum(old.peak, reduce_rows(z, lax.max, -jnp.inf).astype(old.peak.dtype))
         for old, z in zip(moments, logits, strict=True)
     ]
-    # XLA's CPU back end has two exponentials that differ in the last bit, and picks by what else reads the result.
-    # The barrier gives `total` an exponential of its own, so its bits never depend on what else is computed.
-    totals = [reduce_rows(jnp.exp(x), lax.add, 0) for x in shift(logits, lax.optimization_barrier(peaks))]
     shifted = shift(logits, peaks)
     scores = statistic.scores(shifted, peaks, extras)
     weighted = [
         None if score is None else reduce_rows(statistic.weigh(x, score), lax.add, 0)
         for x, score in zip(shifted, scores, strict=True)
     ]
-    return add(rescale(statistic, moments, peaks), list(map(Moments, peaks, totals, weighted)))
+    return add(rescale(statistic, moments, peaks), list(map(Moments, peaks, totals(logits, peaks), weighted)))
+
+
+def totals(logits: Sequence[Array], peaks: Sequence[Array]) -> list[Array]:
+    """Each row's sum of `exp(z - peak)`."""
+    # XLA's CPU back end has two exponentials that differ in the last bit, and picks by what else reads the result.
+    # The barrier gives these sums an exponential of their own, so their bits never depend on what else is computed.
+    peaks = lax.platform_dependent(peaks, cpu=lax.optimization_barrier, default=lambda peaks: peaks)
+    return [reduce_rows(jnp.exp(x), lax.add, 0) for x in shift(logits, peaks)]
 
 
 def absorb_in_one_read(statistic: Statistic, old: Moments, z: Array, group: int) -> tuple[Moments, ...]:

@@ -44,7 +44,7 @@ def check_loss(problem, loss, wrt=None, with_stats=False, place=lambda params: p
 
 
 class NoSecondSweep(Xla):
-    def backward(self, spec, batch, zeros):
+    def backward(self, spec, batch, zeros, kept):
         raise AssertionError("the gradient should come from the forward pass")
 
 

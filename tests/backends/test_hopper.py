@@ -75,24 +75,66 @@ def test_a_confident_label_and_an_offset_cost_no_second_launch(monkeypatch):
     assert len(launches) == 1
 
 
-def test_token_loss_needs_no_backward_sweep():
-    problem = Bf16Problem("embedding", tokens=(2, 150), **EVERYTHING)
-    check_loss(problem, clipped, ["hidden", "matrix", "bias"], **FORWARD_ONLY)
+@pytest.mark.parametrize(
+    ("head", "wrt", "scratch"),
+    [("kernel", [], 2**30), ("embedding", [], 0), ("embedding", ["bias"], 0)],
+    ids=["from kept exponentials", "from blocks of exponentials", "from blocks of products"],
+)
+def test_token_loss_needs_no_backward_sweep(head, wrt, scratch):
+    backend = NoBackwardSweep(BUDGET._replace(scratch=scratch), True, tiling=TILING)
+    check_loss(Bf16Problem(head, (2, 150), **EVERYTHING), clipped, ["hidden", "matrix", *wrt], implementation=backend)
+
+
+def test_a_backward_sweep_through_the_matmul_alone():
+    check_stats(Bf16Problem("kernel", (150,), **EVERYTHING), wrt=["hidden", "matrix"], **KERNEL)
+
+
+def test_kept_exponentials_serve_any_weights_of_the_label_and_the_rest():
+    """The first sum is the label's logit, which gives the other columns no weight. The ignored row holds NaN."""
+    problem = Bf16Problem("embedding", tokens=(6,), columns=4160)  # Wide enough that a matmul's depth is split.
+    params, weights = problem.params(), np.float32([[1, 1, 0, -2, 1e-6, 0], [1, 0, 1, 3, 1e-6, 0]])
+
+    def total(stats):
+        return jnp.where(weights.any(0), weights[0] * stats.logprobs + weights[1] * stats.logsumexp, 0)
+
+    def ours(p):
+        options = {"mask": weights.any(0), "scratch_bytes": 2**24, "implementation": backend}
+        return total(jlogp.token_stats(problem.logits(p), problem.labels, **options)).sum()
+
+    backend = NoBackwardSweep(BUDGET, True, tiling=TILING)
+    grads = jax.jit(jax.grad(ours))(params | {"hidden": jnp.asarray(params["hidden"]).at[5].set(np.nan)})
+    wide = jax.tree.map(np.float32, params)
+    wanted = jax.grad(lambda p: total(plain_stats(problem.full(p), problem.labels)).sum())(wide)
+    for name, x in wanted.items():
+        rows = np.abs(x).max(axis=1, keepdims=True) if name == "hidden" else np.abs(x).max()
+        assert np.all(np.abs(np.float32(grads[name]) - x) <= 2**-6 * rows), name
+
+
+def test_a_deferred_head_keeps_its_roundings():
+    problem = Bf16Problem("embedding", tokens=(5,), columns=128)
+    # Products that add up exactly, so that each rounding falls the same way in the kernel and in the model.
+    params = {name: (np.round(np.float32(x) * 16) / 16).astype(x.dtype) for name, x in problem.params().items()}
+    model = lambda p: 4 * jnp.tanh((p["hidden"] @ p["matrix"].T).astype(jnp.float32) / 4)
+    ours = lambda p: jlogp.token_logprobs(jlogp.defer(model)(p), problem.labels, scratch_bytes=2**24, **FORWARD_ONLY)
+    wanted = value_and_grads(lambda p: plain_stats(model(p), problem.labels).logprobs, params)
+    assert_matches(jax.jit(lambda p: value_and_grads(ours, p))(params), jax.tree.map(np.float64, wanted), params)
 
 
 def test_token_loss_of_the_entropy():
     check_loss(Bf16Problem("kernel", columns=64, masked=True), regularised, **KERNEL)
 
 
-@pytest.mark.parametrize("wrt", [["hidden"], ["hidden", "matrix"]])
-def test_hard_rows(wrt):
+@pytest.mark.parametrize(
+    ("wrt", "scratch"), [(["hidden"], None), (["hidden", "matrix"], None), (["hidden", "matrix"], 2**24)]
+)
+def test_hard_rows(wrt, scratch):
     """One program, and a bias for each kind of row that breaks such kernels."""
     problem = Bf16Problem("embedding", tokens=(5,), columns=256, masked=True)
     params, labels, mask, columns = problem.params(), np.full(5, 200), problem.mask, np.arange(256)
 
     def ours(bias, labels, mask, p):
         logits = jlogp.lazy_logits(p["hidden"], embedding=p["matrix"], bias=bias)
-        return jlogp.token_logprobs(logits, labels, mask=mask, **KERNEL)
+        return jlogp.token_logprobs(logits, labels, mask=mask, scratch_bytes=scratch, **KERNEL)
 
     run = jax.jit(lambda *args: value_and_grads(functools.partial(ours, *args), params, wrt))
     biases = {

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 
 import jlogp
 from jlogp import reference, rl
+from jlogp._api import call
 
 TOKENS, WIDTH, VOCAB = (2, 512), 256, 151_936
 HAS_KERNEL = jax.__version_info__ >= (0, 11, 2)
@@ -124,22 +126,49 @@ def test_value_and_gradient_share_the_matmul_precision(wrt):
         assert set(re.findall(r"dot_general.*precision = \[(.*?)\]", text)) == {"HIGHEST, HIGHEST"}
 
 
+@pytest.mark.parametrize(("dtype", "precision", "is_whole"), [
+    ("float32", None, True), ("float32", "highest", False), ("bfloat16", None, False)
+])  # fmt: skip
+def test_a_support_is_replayed_by_the_samplers_matmul_if_that_rounds(dtype, precision, is_whole):
+    with jax.default_matmul_precision(precision):
+        program = traced(lambda h, w: CALLS["support"](logits("kernel", h, w)), (), dtype)
+    for text in lowered(program):
+        assert bool(re.search(rf"dot_general.*-> tensor<\d+x{VOCAB}xf32>", text)) == is_whole
+
+
+@needs_kernel
+@pytest.mark.parametrize("name", ["token_logprobs", "top_logprobs"])
+def test_on_a_hopper_the_default_is_the_kernel_where_it_can_run(name, monkeypatch):
+    monkeypatch.setattr(call, "_has_hopper", lambda: True)
+    program = traced(lambda h, w: CALLS[name](jlogp.defer(lambda x: 30 * jnp.tanh(x @ w / 30))(h), scratch_bytes=2**32))
+    has_kernel = ["mosaic_gpu" in text for text in lowered(program, ["cuda", "cpu"])]
+    assert has_kernel == [name == "token_logprobs", False]
+
+
+@needs_kernel
+def test_another_gpu_is_named_as_the_cause(monkeypatch):
+    a100 = types.SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0")
+    monkeypatch.setattr(jax, "local_devices", lambda: [a100])
+    with pytest.raises(ValueError, match=r"needs a Hopper GPU.*this NVIDIA A100 has 8\.0"):
+        traced(lambda h, w: CALLS["token_logprobs"](logits("kernel", h, w), implementation="mosaic_gpu"), (), width=64)
+
+
 @needs_kernel
 @pytest.mark.parametrize(
     ("name", "head", "wrt"),
     [("token_logprobs", "kernel", (0,)), ("token_stats", "embedding", (0, 1)), ("token_loss", "kernel", (0, 1))],
 )
 def test_the_kernel(name, head, wrt):
-    def call(hidden, matrix):
+    def score(hidden, matrix):
         z = logits(head, hidden, matrix, bias=jnp.ones(VOCAB), softcap=30.0)
         return CALLS[name](z, temperature=0.7, vocab_size=VOCAB - 3, implementation="mosaic_gpu")
 
-    assert "mosaic_gpu" in lowered(traced(call, wrt), ["cuda"])[0]
+    assert "mosaic_gpu" in lowered(traced(score, wrt), ["cuda"])[0]
 
 
 @needs_kernel
 def test_the_kernel_under_transforms():
-    def call(hidden, matrix):
+    def score(hidden, matrix):
         def one(hidden):
             z = jlogp.lazy_logits(hidden, kernel=matrix)
             return jlogp.token_logprobs(z, ids()[0], vocab_axis="tp", implementation="mosaic_gpu")
@@ -147,7 +176,7 @@ def test_the_kernel_under_transforms():
         return jax.checkpoint(jax.vmap(one))(hidden)
 
     with jax.set_mesh(jax.make_mesh((2,), ("tp",), axis_types=(jax.sharding.AxisType.Auto,))):
-        assert "mosaic_gpu" in lowered(traced(call, (0,)), ["cuda"])[0]
+        assert "mosaic_gpu" in lowered(traced(score, (0,)), ["cuda"])[0]
 
 
 @pytest.mark.parametrize("name", sorted(CALLS.keys() - KERNEL_CALLS) if HAS_KERNEL else CALLS)
@@ -168,12 +197,12 @@ def test_the_kernel_is_never_quietly_replaced(name):
     ],
 )
 def test_the_kernel_names_what_it_cannot_take(head, more, shapes, cause):
-    def call(hidden, matrix):
+    def score(hidden, matrix):
         lora = {"lora": jlogp.LoRAWeights(matrix[:, :2], matrix[:2])} if more else {}
         return CALLS["token_logprobs"](logits(head, hidden, matrix, **lora), implementation="mosaic_gpu")
 
     with pytest.raises(ValueError, match=cause):
-        traced(call, (), **shapes)
+        traced(score, (), **shapes)
 
 
 @needs_kernel

@@ -327,6 +327,8 @@ def by_jlogp(task, x, **mesh_options):
             "mask": x["mask"] if task.masked else None,
             "temperature": TEMPERATURES[task.temperature](x),
             "implementation": implementation(task.tiles),
+            # With this much room, the tiles are kept for the backward pass.
+            "scratch_bytes": 2**31 if task.tiles and task.masked else None,
         }
     return _reduce(task, function.ours(x, *(_our_logits(*pair) for pair in _heads(task, x)), **options))
 

@@ -46,10 +46,10 @@ def regularised(stats):
     return jax.nn.relu(stats.logprobs + 9) + stats.entropy
 
 
-def through_stats(loss):
+def through_stats(loss, **options):
     def total(hidden, kernel, mask, weights):
         logits = jlogp.lazy_logits(hidden, kernel=kernel)
-        return loss(jlogp.token_stats(logits, PROBLEM.labels, mask=mask, implementation=tiny())) @ weights
+        return loss(jlogp.token_stats(logits, PROBLEM.labels, mask=mask, implementation=tiny(), **options)) @ weights
 
     return total
 
@@ -70,6 +70,7 @@ def through_loss(loss, **options):
         (through_stats(regularised), (0,), 3),
         (jax.checkpoint(through_stats(regularised)), (0,), 4),
         (through_stats(logprobs), (0, 1), 4),
+        (through_stats(regularised, scratch_bytes=2**28), (0, 1), 3),
         (through_loss(logprobs), (), 1),
         (through_loss(logprobs), (0,), 2 + LABEL),
         (through_loss(regularised), (0,), 2),

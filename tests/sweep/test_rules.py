@@ -262,3 +262,18 @@ def test_import_is_light():
     code = "import sys, jax, jlogp; jax.config.update('jax_num_cpu_devices', 2); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
     assert not {"flax", "jax.experimental.pallas"} & set(modules)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_wide_array_rows_whose_peak_is_far_from_their_first_columns(dtype):
+    logits = np.random.default_rng(0).normal(size=(6, 20_000))
+    logits[[1, 2, 3, 5], 9000] += 30, 60, 1e8, 40
+    logits[4, :5000] = -np.inf
+    logits, labels = logits.astype(jnp.dtype(dtype)), np.array([0, 1, 2, 3, 7000, 9000])
+    ours = lambda p: jlogp.token_logprobs(p["z"], labels)
+    wanted = expected(lambda p: plain_stats(p["z"], labels).logprobs, {"z": logits}, np.ones(6, bool))
+    actual = jax.jit(lambda p: value_and_grads(ours, p))({"z": logits})
+    assert_matches(actual, wanted, {"z": logits})
+    others = np.exp(np.delete(np.float64(logits[5]), 9000) - np.float64(logits[5, 9000])).sum()
+    np.testing.assert_allclose(actual[0][5], -others, rtol=1e-5)
+    np.testing.assert_array_equal(jlogp.token_logprobs(logits, labels, mask=labels < 2)[:2], actual[0][:2])

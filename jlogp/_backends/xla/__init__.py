@@ -91,7 +91,5 @@ def _has_rounded_matmul(spec: Spec, batch: Batch) -> bool:
     replay its support that way would give ratios that start off 1.
     """
     pairs = [pair for head in batch.heads for pair in head.factors()]
-    exact = ("highest", "float32", (lax.Precision.HIGHEST,) * 2)
-    return any(
-        jnp.result_type(p.left, p.right) == jnp.float32 and (p.precision or spec.precision) not in exact for p in pairs
-    )
+    precisions = {pair.precision or spec.precision for pair in pairs if jnp.result_type(pair.left, pair.right) == "f4"}
+    return bool(precisions - {"highest", "float32", (lax.Precision.HIGHEST,) * 2})
