@@ -49,8 +49,8 @@ def lazy_peer_ways(batch: Batch, gradients: int, live: str) -> dict[str, Way]:
     }
 
 
-def ours_lazy(layout, hidden, head, labels, mask):
-    return jlogp.token_logprobs(jlogp.lazy_logits(hidden, **{layout: head}), labels, mask=mask)
+def ours_lazy(layout, hidden, head, labels, mask, **options):
+    return jlogp.token_logprobs(jlogp.lazy_logits(hidden, **{layout: head}), labels, mask=mask, **options)
 
 
 def ours_array(logits, labels, mask):
@@ -68,6 +68,9 @@ def plain_lazy(layout, hidden, head, labels, mask):
 
 def lazy_ways(batch: Batch, gradients: int, live: str, flags: argparse.Namespace) -> dict[str, Way]:
     ways = {"jlogp": lazy_way(partial(ours_lazy, flags.layout), flags.layout, batch, gradients, live)}
+    if gradients == 2 and not batch.abstract:
+        roomy = partial(ours_lazy, flags.layout, scratch_bytes=2**35)
+        ways["jlogp, kept tiles"] = lazy_way(roomy, flags.layout, batch, gradients, live)
     ways |= lazy_peer_ways(batch, gradients, live)
     if "torch" in flags.peers and not batch.abstract:
         ways["torch"] = peers.torch_way((batch.hidden, batch.embedding), batch.labels, batch.mask(live), gradients)

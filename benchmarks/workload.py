@@ -158,7 +158,7 @@ def _chosen_ways(cell: Cell, flags: argparse.Namespace) -> dict[str, Way]:
 
 def _summary(name: str, results: Mapping[str, Result], limit: float | None) -> list[str]:
     ms, ours = harness.milliseconds, results["jlogp"].seconds
-    in_jax = {way: result for way, result in results.items() if harness.peer(way) != "torch"}
+    in_jax = {way: result for way, result in results.items() if harness.peer(way) not in ("torch", "jlogp, kept tiles")}
     versus = ["", "", ""]
     if len(in_jax) > 1:
         fastest, ratio = harness.speedup(in_jax)

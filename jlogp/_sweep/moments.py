@@ -100,21 +100,36 @@ def absorb(
         jnp.maximum(old.peak, reduce_rows(z, lax.max, -jnp.inf).astype(old.peak.dtype))
         for old, z in zip(moments, logits, strict=True)
     ]
+    # XLA's CPU back end has two exponentials that differ in the last bit, and picks by what else reads the result.
+    # The barrier gives `total` an exponential of its own, so its bits never depend on what else is computed.
+    apart = lax.platform_dependent(peaks, cpu=lax.optimization_barrier, default=lambda peaks: peaks)
+    totals = [reduce_rows(jnp.exp(x), lax.add, 0) for x in shift(logits, apart)]
     shifted = shift(logits, peaks)
     scores = statistic.scores(shifted, peaks, extras)
     weighted = [
         None if score is None else reduce_rows(statistic.weigh(x, score), lax.add, 0)
         for x, score in zip(shifted, scores, strict=True)
     ]
-    return add(rescale(statistic, moments, peaks), list(map(Moments, peaks, totals(logits, peaks), weighted)))
+    return add(rescale(statistic, moments, peaks), list(map(Moments, peaks, totals, weighted)))
 
 
-def totals(logits: Sequence[Array], peaks: Sequence[Array]) -> list[Array]:
-    """Each row's sum of `exp(z - peak)`."""
-    # XLA's CPU back end has two exponentials that differ in the last bit, and picks by what else reads the result.
-    # The barrier gives these sums an exponential of their own, so their bits never depend on what else is computed.
-    peaks = lax.platform_dependent(peaks, cpu=lax.optimization_barrier, default=lambda peaks: peaks)
-    return [reduce_rows(jnp.exp(x), lax.add, 0) for x in shift(logits, peaks)]
+def absorb_in_groups(
+    statistic: Statistic, moments: Sequence[Moments], logits: Sequence[Array], extras: Any, width: int
+) -> tuple[Moments, ...]:
+    """`absorb` for wide rows on a CPU: each group of `width` columns is summed as a row, and the groups are merged.
+
+    XLA holds all of a row's terms before it sums them, in memory that it allocates at each step. A group's terms stay
+    in cache. They are also too few for glibc to map and unmap, which it does or not depending on earlier allocations.
+    """
+    rows, count = len(logits[0]), logits[0].shape[1] // width
+    repeat = functools.partial(jax.tree.map, lambda x: jnp.repeat(x, count, axis=0))
+    # The barriers stop XLA from joining the groups into whole rows again.
+    logits = lax.optimization_barrier([z.reshape(-1, width) for z in logits])
+    groups = absorb(statistic, empty(statistic, rows * count, moments[0].peak.dtype), logits, repeat(extras))
+    groups = lax.optimization_barrier(groups)
+    peaks = [jnp.maximum(m.peak, g.peak.reshape(rows, count).max(axis=1)) for m, g in zip(moments, groups, strict=True)]
+    terms = lax.optimization_barrier(rescale(statistic, groups, repeat(peaks)))
+    return add(rescale(statistic, moments, peaks), jax.tree.map(lambda x: x.reshape(rows, count).sum(axis=1), terms))
 
 
 def absorb_in_one_read(statistic: Statistic, old: Moments, z: Array, group: int) -> tuple[Moments, ...]:

@@ -265,10 +265,10 @@ def test_import_is_light():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_wide_array_rows_whose_peak_is_far_from_their_first_columns(dtype):
-    logits = np.random.default_rng(0).normal(size=(6, 20_000))
+def test_wide_rows_whose_groups_of_columns_differ_widely(dtype):
+    logits = np.random.default_rng(0).normal(size=(6, 30_000))
     logits[[1, 2, 3, 5], 9000] += 30, 60, 1e8, 40
-    logits[4, :5000] = -np.inf
+    logits[4, 10_000:] = -np.inf
     logits, labels = logits.astype(jnp.dtype(dtype)), np.array([0, 1, 2, 3, 7000, 9000])
     ours = lambda p: jlogp.token_logprobs(p["z"], labels)
     wanted = expected(lambda p: plain_stats(p["z"], labels).logprobs, {"z": logits}, np.ones(6, bool))

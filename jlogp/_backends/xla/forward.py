@@ -2,22 +2,18 @@
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jlogp._backends.xla.plan import Budget, Plan, tiles
+from jlogp._backends.xla.plan import Budget, Plan, group_width, tiles
 from jlogp._backends.xla.walk import products_of, walk
 from jlogp._base.bfloat16 import move
 from jlogp._logits.heads import Given
 from jlogp._sweep import jacobians, moments, picks
 from jlogp._sweep.batch import Batch
 from jlogp._sweep.in_place import CHEAP_COPY
-from jlogp._sweep.moments import Moments, Statistic
 from jlogp._sweep.spec import Jacobian, Spec, Summary
 from jlogp._sweep.tile import Products, empty_summary, final_logits
-
-SAMPLE = 1024  # The columns from which a row's peak is guessed.
 
 
 def forward(budget: Budget, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[Summary, Jacobian]:
@@ -58,39 +54,14 @@ def absorb(
         # One pick is faster to select away, unless a CPU then needs a second tile that is too large for its cache.
         in_place &= ids.shape[1] > 1 or (not budget.one_read and logits[0].size >= CHEAP_COPY // 2)
         logits[0] = picks.ban(logits[0], ids, picked if in_place else None)
-    if budget.is_cached and _is_wide_array(spec, tile):
-        return Summary((_sums_in_one_pass(tile, logits[0]),), picked), logits
+    if (width := group_width(budget, tile.columns)) is not None:
+        merged = moments.absorb_in_groups(statistic, summary.moments, logits, extras, width)
+        return Summary(merged, picked, chosen), logits
     if not _reads_once(budget, tile):
         return Summary(moments.absorb(statistic, summary.moments, logits, extras), picked, chosen), logits
     # The largest groups whose peaks XLA computes inside the reduction, rather than store.
     group = 8 if isinstance(head, Given) and head.array.itemsize == 2 else 2
     return Summary(moments.absorb_in_one_read(statistic, summary.moments[0], logits[0], group), picked, chosen), logits
-
-
-def _is_wide_array(spec: Spec, tile: Batch) -> bool:
-    """Whether the sweep asks for the normaliser of whole rows of array logits, which are too wide for a fast cache."""
-    is_normaliser = type(spec.statistic) is Statistic and spec.chooser is None and tile.bans is None
-    has_label = tile.ids is not None and tile.ids.shape[1] == 1
-    return is_normaliser and has_label and isinstance(tile.heads[0], Given) and tile.columns > 16 * SAMPLE
-
-
-def _sums_in_one_pass(tile: Batch, logits: Array) -> Moments:
-    """The moments about the largest of the first columns, which saves the pass that finds each row's true peak.
-
-    That guess is never above the peak, so no term underflows. A row whose sum comes near overflowing is summed again.
-    """
-    lowest = jnp.finfo(tile.dtype).min
-    guess = jnp.maximum(logits[:, :SAMPLE].max(axis=1).astype(tile.dtype), lowest)
-    quick = Moments(guess, moments.totals([logits], [guess])[0], None)
-    is_safe = (quick.total < 2.0**64) | ~tile.live
-
-    def again() -> Moments:
-        # Were the logits an operand of the `cond`, XLA would store them.
-        logits = picks.ban(final_logits(tile, [[]])[0], tile.ids)
-        (exact,) = moments.absorb(Statistic(), moments.empty(Statistic(), tile.rows, tile.dtype), [logits], None)
-        return jax.tree.map(lambda x, y: jnp.where(is_safe, x, y), quick, exact)
-
-    return lax.cond(is_safe.all(), lambda: quick, again)
 
 
 def _reads_once(budget: Budget, batch: Batch) -> bool:

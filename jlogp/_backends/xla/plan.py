@@ -6,6 +6,7 @@ from jlogp._logits.heads import Given, innermost, parts
 from jlogp._sweep.batch import Batch, Inputs
 
 MATMUL_ROWS = 128  # An accelerator's matmul takes as long as if its rows were rounded up to a multiple of this.
+GROUP_WIDTHS = range(12_288, 255, -1)  # The f32 terms of such a group stay in a CPU's innermost caches.
 BLOCK_COST = 96  # A block's launches and its reading of the head take about as long as this many more rows.
 
 
@@ -121,6 +122,13 @@ def derived_window(budget: Budget, tile: Batch) -> int:
     """How many columns of a matrix may be cast or dequantised at a time."""
     is_derived = any(head.derives_matrix for head in tile.heads)
     return min(max(budget.window // _depth(tile), 1), tile.columns) if is_derived else tile.columns
+
+
+def group_width(budget: Budget, columns: int) -> int | None:
+    """The width of the equal groups in which a CPU sums a wide row. None for a narrow row, or if no width divides it."""
+    if not budget.is_cached or columns <= 2 * GROUP_WIDTHS[0]:
+        return None
+    return next((width for width in GROUP_WIDTHS if columns % width == 0), None)
 
 
 def fused_tiles(budget: Budget, batch: Batch) -> Plan:
