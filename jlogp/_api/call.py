@@ -212,7 +212,7 @@ def _run(spec: Spec, heads: tuple[Head, ...], tokens: Tokens) -> Any:
 
 
 def _same_width(spec: Spec, heads: tuple[Head, ...]) -> tuple[Head, ...]:
-    """All parts as wide as the largest, which is then not copied. Past `spec.vocab_size` their columns are padding."""
+    """Pad or cut every array to the width of the largest one, so that only the smaller ones are copied."""
     columns = heads[0].columns
     if not isinstance(spec.vocab_size, VocabLayout) and not manual_axes(heads, spec.vocab_axes):
         _, columns = max((x.size, x.shape[role.vocab]) for x, role in parts(heads) if role.vocab is not None)

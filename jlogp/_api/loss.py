@@ -46,7 +46,7 @@ def token_loss(
     The value and its gradients are always those of `token_stats`, then `loss_fn`, then a sum. The gain is in speed. If
     each token's loss is an elementwise function of that token's own statistics, and only the total is differentiated,
     the gradient is formed during the forward pass. Training the head then takes three matmuls of its size in place of
-    four, and holds the head's gradient in float32 meanwhile.
+    four, and holds the head's gradient in float32 meanwhile. A `scratch_bytes` with no room for that makes it four.
 
     Args:
         loss_fn: A function `loss_fn(stats, *per_token)` that returns one loss for each token, `[...]`, not yet summed.

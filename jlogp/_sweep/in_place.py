@@ -11,9 +11,9 @@ CHEAP_COPY = 2**22  # An array of at most this many elements is not worth updati
 
 
 def rewrite_rows(fn: Callable[[Array, Cut], Array], x: Array, count: int) -> Array:
-    """`count` new rows for `x`, where `fn(x, cut)` gives those that `cut` takes from an array.
+    """Replace `x` by `count` new rows. `fn(x, cut)` computes some of them, namely those that `cut` slices out.
 
-    XLA copies an array that it maps between two loops, so a large one is rewritten in place, from the last rows back.
+    XLA copies an array that changes between two loops, so a large one is rewritten in place, from the last rows back.
     """
     pieces = 1 if x.size <= CHEAP_COPY else max(n for n in range(1, 33) if count % n == 0)
     if pieces == 1 or len(x) < count:

@@ -1,4 +1,4 @@
-"""Picked columns, such as the label's: kept out of a row's sums, so that `1 - p` never comes from a subtraction.
+"""Read the picked columns, such as the label's, and keep them out of a row's sums so that `1 - p` is a sum too.
 
 `ids [R, K]` count from the tile's first column. One outside the tile picks nothing.
 """
@@ -20,7 +20,10 @@ def hits(z: Array, ids: Array) -> Array:
 
 
 def ban(z: Array, ids: Array, picked: Array | None = None) -> Array:
-    """-inf in the picked columns. Made from `picked`, it is written after they were read, and so in place."""
+    """`z` with -inf in the picked columns.
+
+    If `picked` is given, the -inf is computed from it. XLA then writes it after reading them, and so needs no copy.
+    """
     if ids.shape[1] == 1 and picked is None:
         return jnp.where(hits(z, ids), -jnp.inf, z)
     banned = -jnp.inf if picked is None else jnp.minimum(picked, -jnp.inf).astype(z.dtype)

@@ -1,4 +1,4 @@
-"""The forward sweep: each row's picks and moments and, for a frozen head, their derivatives."""
+"""The forward sweep: each row's picked logits and moments and, for a frozen head, the moments' derivatives."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,8 @@ def forward(budget: Budget, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[
     plan, blank = forward_tiles(budget, spec, batch), empty_summary(spec, batch, batch.rows)
     (summary, jacobian), _ = walk(step, batch, plan, (blank, zeros))
     if isinstance(batch.heads[0], Given) and batch.ids is not None and batch.ids.size and spec.chooser is None:
-        # The loop's picks are then dead code, and with one reader fewer a block is gathered and masked in one pass.
+        # Reading the picked logits from the array makes the loop's own reads dead code. XLA can then gather a block
+        # of rows and mask its labels in one pass.
         summary = summary._replace(picked=_array_picks(batch))
     return summary, jacobian
 
@@ -51,7 +52,7 @@ def absorb(
     if ids is not None:
         picked = picks.take(logits[0], ids, picked)
         in_place = chosen is not None or not isinstance(head, Given)
-        # One pick is faster to select away, unless a CPU then needs a second tile that is too large for its cache.
+        # A select bans one column faster than a scatter does, unless its result is too large for a CPU's cache.
         in_place &= ids.shape[1] > 1 or (not budget.one_read and logits[0].size >= CHEAP_COPY // 2)
         logits[0] = picks.ban(logits[0], ids, picked if in_place else None)
     if (width := group_width(budget, tile.columns)) is not None:
@@ -59,7 +60,7 @@ def absorb(
         return Summary(merged, picked, chosen), logits
     if not _reads_once(budget, tile):
         return Summary(moments.absorb(statistic, summary.moments, logits, extras), picked, chosen), logits
-    # The largest groups whose peaks XLA computes inside the reduction, rather than store.
+    # With larger groups than these, XLA would store their peaks instead of computing them inside the reduction.
     group = 8 if isinstance(head, Given) and head.array.itemsize == 2 else 2
     return Summary(moments.absorb_in_one_read(statistic, summary.moments[0], logits[0], group), picked, chosen), logits
 

@@ -1,4 +1,7 @@
-"""A known loss: a block's tiles are kept while the loss gives its cotangents, so that no logit is made twice."""
+"""The sweep of `token_loss`, whose loss is known in the forward pass.
+
+Each block of rows keeps its logits while the loss gives their cotangents, so that no logit is computed twice.
+"""
 
 from typing import Any
 

@@ -18,21 +18,21 @@ class Plan(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """How large a platform likes its tiles, in logits unless a field says otherwise."""
+    """The tile sizes that suit a platform. They count logits, unless a field says otherwise."""
 
-    scratch: int  # The bytes that the rest add up to.
-    rows: tuple[int, int]  # Least and most rows in a tile. More reuse the head better; fewer follow a mask closer.
+    scratch: int  # The scratch memory, in bytes, that these sizes are chosen for.
+    rows: tuple[int, int]  # The least and most rows in a tile. More rows reuse the head, and fewer follow a mask.
     tile: int  # A tile that comes from a matmul.
-    window: int  # Elements of the head in one window.
+    window: int  # The elements of the head in one window, which is a range of its columns.
     gradient_window: int  # The same where the window's gradient is summed too.
     array_block: int  # A block of array logits.
     wide_block: int  # A block of whole rows that come from a matmul.
-    kept_block: int  # A block of whole rows that is kept from the forward pass for its gradient.
+    kept_block: int  # A block of whole rows that `token_loss` keeps until it has made their gradient.
     gathered: int  # Elements of the head gathered for one block of rows.
     gradient_rows: tuple[int, int] | None = None  # Replaces `rows` where a window's gradient is summed.
     function_block: int = 2**24  # A block of a head function's logits. It is chosen before the platform is known.
     few_rows: int = 0  # A call with at most this many tokens may run as one tile, with no loop.
-    one_read: bool = False  # Whether tiles are too large for a cache, so that to read one twice takes twice as long.
+    one_read: bool = False  # Whether a tile's peak and sums come from one reduction, to save a read from memory.
     lanes: int = 128  # A window's width is a multiple of this.
     is_cached: bool = False  # Whether tiles are meant to stay in a cache, and not to be as large as memory allows.
 
@@ -132,7 +132,7 @@ def group_width(budget: Budget, columns: int) -> int | None:
 
 
 def fused_tiles(budget: Budget, batch: Batch) -> Plan:
-    """The forward pass's windows, so that the sums have its bits, and as many rows as may be kept."""
+    """As many rows as may be kept. The windows are the plain forward pass's, so that the sums get the same bits."""
     most = min(budget.kept_block // batch.columns, budget.rows[1])
     return Plan(_rows_within(budget, batch.rows, most, least=min(budget.rows[1], 8)), tiles(budget, batch).columns)
 
@@ -173,7 +173,7 @@ def _cheapest_rows(tokens: int, least: int, most: int) -> int:
         blocks, half = -(-tokens // rows), -(-tokens // (2 * rows))
         return blocks * rows > most_slots(tokens), (blocks + half) * (rows + BLOCK_COST)
 
-    # Smaller blocks than `least` are there for token counts that no larger one fits.
+    # Blocks below `least` can win for a token count that no larger block fits well.
     return min(min(range(MATMUL_ROWS, max(most, least) + 1, MATMUL_ROWS), key=cost), tokens)
 
 

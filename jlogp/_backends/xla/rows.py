@@ -1,4 +1,4 @@
-"""Only live rows cost time: they move to the front, in blocks, and their results move back."""
+"""Skip ignored tokens: gather the live rows into blocks at the front, and put their results back in token order."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar

@@ -1,4 +1,4 @@
-"""A few columns for each row, at the cost of those columns: each row is a one-row tile of its own gathered head."""
+"""Compute only the few columns that each row asks for. Each row gathers those from the head, as a tile of its own."""
 
 from collections.abc import Callable
 from typing import Any
