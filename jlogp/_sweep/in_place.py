@@ -13,14 +13,19 @@ CHEAP_COPY = 2**22  # An array of at most this many elements is not worth updati
 def rewrite_rows(fn: Callable[[Array, Cut], Array], x: Array, count: int) -> Array:
     """Replace `x` by `count` new rows. `fn(x, cut)` computes some of them, namely those that `cut` slices out.
 
-    XLA copies an array that changes between two loops, so a large one is rewritten in place, from the last rows back.
+    XLA copies an array that changes between two loops, so a CPU rewrites a large one in place, from the last rows back.
+    On an accelerator the copy is faster than that loop.
     """
     pieces = 1 if x.size <= CHEAP_COPY else max(n for n in range(1, 33) if count % n == 0)
-    if pieces == 1 or len(x) < count:
+
+    def whole(x: Array) -> Array:
         return fn(x, lambda a: a)
 
     def piece(x: Array, first: Array) -> tuple[Array, None]:
         rows = fn(x, lambda a: lax.dynamic_slice_in_dim(a, first, count // pieces))
         return lax.dynamic_update_slice_in_dim(x, rows, first, 0), None
 
-    return lax.scan(piece, x, jnp.arange(0, count, count // pieces), reverse=True)[0][:count]
+    def in_pieces(x: Array) -> Array:
+        return lax.scan(piece, x, jnp.arange(0, count, count // pieces), reverse=True)[0][:count]
+
+    return whole(x) if pieces == 1 or len(x) < count else lax.platform_dependent(x, cpu=in_pieces, default=whole)

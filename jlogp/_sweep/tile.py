@@ -175,6 +175,7 @@ def _times_matrix(pair: Factors, d_product: Array, padding: Padding | None, dtyp
         part = move(lambda i, x: lax.dynamic_slice_in_dim(x, i, width, 1), start, d_product)
         return total + pair.dot(part, window, -1, pair.vocab, dtype)
 
+    @jax.named_scope("rare")
     def by_windows() -> Array:
         return lax.fori_loop(0, -(-columns // width), add_window, jnp.zeros(pair.left.shape, dtype))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jlogp._logits.heads import Given, innermost, parts
 from jlogp._sweep.batch import Batch, Inputs
 
-MATMUL_ROWS = 128  # An accelerator's matmul takes as long as if its rows were rounded up to a multiple of this.
+MATMUL_ROWS = 64  # An accelerator's matmul takes as long as if its rows were rounded up to a multiple of this.
 GROUP_WIDTHS = range(12_288, 255, -1)  # The f32 terms of such a group stay in a CPU's innermost caches.
 BLOCK_COST = 96  # A block's launches and its reading of the head take about as long as this many more rows.
 
@@ -134,6 +134,8 @@ def group_width(budget: Budget, columns: int) -> int | None:
 def fused_tiles(budget: Budget, batch: Batch) -> Plan:
     """As many rows as may be kept. The windows are the plain forward pass's, so that the sums get the same bits."""
     most = min(budget.kept_block // batch.columns, budget.rows[1])
+    if not budget.is_cached and batch.rows <= most:  # One block needs no f32 sums, which cost more than a mask saves.
+        return Plan(batch.rows, tiles(budget, batch).columns)
     return Plan(_rows_within(budget, batch.rows, most, least=min(budget.rows[1], 8)), tiles(budget, batch).columns)
 
 
