@@ -24,7 +24,7 @@ from jlogp._logits.layout import in_token_order
 from jlogp._logits.lazy import Logits
 from jlogp._sweep.bans import Cutoff
 from jlogp._sweep.batch import Batch, Tokens
-from jlogp._sweep.groups import largest, reduce_groups, take_groups
+from jlogp._sweep.groups import largest, reduce_groups, take_few, take_groups
 from jlogp._sweep.normalise import normalise
 from jlogp._sweep.spec import Choice, Spec
 from jlogp._sweep.sweeper import Sweeper
@@ -176,7 +176,7 @@ def _among_the_best(sweeper: Sweeper, k: int) -> Sample:
     """Samples when `top_k` is a Python integer: finds the best `k` tokens, then filters and draws among those."""
     rest, logits, ids = candidates(sweeper, k)
     best, ids = best_of(sweeper, logits, ids, k)
-    logits = jnp.take_along_axis(logits, best, axis=1)
+    logits = take_few(logits, best)
     kept = sweeper.tokens.extras.keep(lax.stop_gradient(logits)) | jnp.isnan(logits) | ~sweeper.tokens.live[:, None]
     # A NaN logit outside the best k has made `rest.total` NaN, and must make the log-prob NaN too.
     logprobs = normalise(
@@ -259,7 +259,7 @@ def _draw_or_take(z: Array, tokens: Tokens, likeliest: Callable[[], Array]) -> A
 
 
 def _at(index: Array, x: Array) -> Array:
-    return jnp.take_along_axis(x, index[:, None], axis=1)[:, 0]
+    return take_few(x, index[:, None])[:, 0]
 
 
 def _draw_column(z: Array, uniforms: Array) -> Array:

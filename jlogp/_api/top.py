@@ -16,7 +16,7 @@ from jlogp._base.axes import vary, varying_axes
 from jlogp._base.scopes import scoped
 from jlogp._logits.lazy import Logits
 from jlogp._sweep.batch import Batch
-from jlogp._sweep.groups import largest
+from jlogp._sweep.groups import largest, take_few
 from jlogp._sweep.moments import Moments
 from jlogp._sweep.normalise import normalise
 from jlogp._sweep.spec import Choice
@@ -61,7 +61,7 @@ def top_logprobs(logits: Logits | ArrayLike, k: int, **options: Unpack[Options])
 def _top_logprobs(sweeper: Sweeper, k: int) -> tuple[Array, Array]:
     rest, logits, ids = candidates(sweeper, k)
     best, ids = best_of(sweeper, logits, ids, k)
-    return jnp.take_along_axis(normalise(logits, rest).logprobs, best, axis=1), ids
+    return take_few(normalise(logits, rest).logprobs, best), ids
 
 
 def candidates(sweeper: Sweeper, k: int) -> tuple[Moments, Array, Array]:

@@ -77,8 +77,11 @@ class Formula:
 
     def reads(self, head: Head, some: Head) -> bool:
         """Whether it reads a part of `head` that is not None in `some`, other than through the matmul."""
-        used, given = self._results[0].ancestors(), jax.tree.structure(head).flatten_up_to(some)
-        return any(x is not None and part in used for x, part in zip(given, self._parts, strict=True))
+        used, is_given = (
+            self._results[0].ancestors(),
+            jax.tree.leaves(jax.tree.map(lambda _, x: x is not None, head, some)),
+        )
+        return any(given and part in used for given, part in zip(is_given, self._parts, strict=True))
 
     def vectors(self, head: Head) -> list[Array]:
         """The values of `sources`, flat and in f32."""

@@ -99,4 +99,8 @@ def take_few(x: Array, places: Array) -> Array:
         is_wanted = places[:, :, None] == jnp.arange(x.shape[1], dtype=places.dtype)[None, None]
         return jnp.where(is_wanted, x[:, None], 0).sum(axis=2, dtype=x.dtype)
 
-    return lax.platform_dependent(x, cpu=lambda x: jnp.take_along_axis(x, places, axis=1), default=by_comparison)
+    def by_element(x: Array) -> Array:
+        return jnp.take_along_axis(x, places, axis=1)
+
+    is_short = x.shape[1] <= 8 * LANES
+    return lax.platform_dependent(x, cpu=by_element, default=by_comparison) if is_short else by_element(x)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp._backends.hopper import kernel
-from jlogp._backends.hopper.kernel import LAB, Part, Tiling
+from jlogp._backends.hopper.kernel import Part, Tiling
 from jlogp._logits.heads import Given, Role, map_parts
 from jlogp._sweep import moments, picks
 from jlogp._sweep.batch import Batch, Padding
@@ -59,11 +59,7 @@ def summarize(
             return z if tile.ids is None else picks.ban(z, tile.ids), picked
 
         # Few tiles hold either, and the comparisons would be a third of the epilogue.
-        z, picked = (
-            lax.cond(now.part.flag, without_label_or_padding, lambda z: (z, nothing), z)
-            if LAB.rare
-            else without_label_or_padding(z)
-        )
+        z, picked = lax.cond(now.part.flag, without_label_or_padding, lambda z: (z, nothing), z)
         peak = jnp.maximum(z.max(axis=1), jnp.finfo(z.dtype).min if before is None else before[0].peak)
         (shifted,) = moments.shift([z], [peak])
         e = jnp.exp(shifted)

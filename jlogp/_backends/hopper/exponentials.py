@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jlogp._backends.hopper import epilogues, kernel
-from jlogp._backends.hopper.kernel import LAB, SPAN, Tiling
+from jlogp._backends.hopper.kernel import SPAN, Tiling
 from jlogp._base.shapes import where_rows
 from jlogp._logits.heads import Factors
 from jlogp._sweep import picks
@@ -80,8 +80,6 @@ def times_head(tiling: Tiling, rows: Batch, matrix: Array, weights: Array, heigh
     # Padding may hold NaN, so the kernel stops before it, and XLA multiplies a cleared copy of the last columns.
     clean = rows.columns if padding is None or padding.start is None else padding.start // SPAN * SPAN
     total = jnp.zeros(pair.left.shape, jnp.float32)
-    if LAB.cublas:
-        return scale_rows(weights, pair.dot(matrix, pair.right, -1, pair.vocab, jnp.float32))
     if clean:
         tiles = rows.rows // tiling.rows * -(-pair.left.shape[1] // tiling.columns)
         splits = max(min(WAVES * tiling.clusters // tiles, clean // (32 * SPAN)), 1)
@@ -103,8 +101,6 @@ def weighted_left(rows: Batch, weights: Array) -> Factors:
 def times_hidden(tiling: Tiling, pair: Factors, matrix: Array, height: Array, dtype: Any) -> Array:
     """The gradient of the matmul's right operand, summed over the first `height` rows and rounded once to `dtype`."""
     left, right = (pair.left, matrix) if pair.vocab == -1 else (matrix, pair.left)
-    if LAB.cublas:
-        return pair.dot(left, right, 0, 0, dtype)
     return _matmul(tiling, kernel.Operands(left, right, left.shape[1], height), kernel.Layout(1, 1), dtype)
 
 

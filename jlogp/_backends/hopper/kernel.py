@@ -27,7 +27,7 @@ _CLUSTERS, _BLOCKS, _GROUPS = "jlogp_clusters", "jlogp_blocks", "jlogp_groups"
 class Part(NamedTuple):
     """`GROUP_ROWS` by `SPAN` elements of the product. So few at a time need few registers beside the accumulator."""
 
-    product: Array
+    product: Any
     first_column: Array
     rows: Any  # The matching pieces of `Operands.rows` and `Operands.columns`.
     columns: Any
@@ -261,12 +261,11 @@ class _Kernel:
                 left.transpose((1, 0)) if left_axis else left,
                 right if right_axis else right.transpose((1, 0)),
             )
-            plgpu.wgmma_wait(LAB.flight)  # This step stays in flight, and the one before it has read its stage.
-            pl.when(k > 0)(lambda: release(k - 1)) if LAB.flight else release(k)
+            plgpu.wgmma_wait(1)  # This step stays in flight, and the one before it has read its stage.
+            pl.when(k > 0)(lambda: release(k - 1))
 
         product = accumulator[...]
-        if LAB.flight:
-            release(tile.steps - 1)
+        release(tile.steps - 1)
         return product
 
     def _compute_tile(self, tile: _Tile) -> None:
@@ -290,7 +289,7 @@ class _Kernel:
         if self.scratch.staging is None:  # Shared memory has no room for f32 parts, so they go straight out.
 
             @pl.when((row < height) & (column < width))
-            def _() -> None:
+            def _store() -> None:
                 self.emitted[place] = part
 
             return
@@ -299,12 +298,6 @@ class _Kernel:
         staged[...] = part
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staged, self.emitted.at[place])  # TMA drops what lies outside the array.
-
-
-class LAB:
-    flight = 1
-    rare = True
-    cublas = False
 
 
 def _load(refs: Any, part: Any, axis: int) -> Any:

@@ -125,7 +125,7 @@ def derived_window(budget: Budget, tile: Batch) -> int:
 
 
 def group_width(budget: Budget, columns: int) -> int | None:
-    """The width of the equal groups in which a CPU sums a wide row. None for a narrow row, or if no width divides it."""
+    """The width of the equal groups in which a CPU sums a wide row. None if it is narrow or no width divides it."""
     if not budget.is_cached or columns <= 2 * GROUP_WIDTHS[0]:
         return None
     return next((width for width in GROUP_WIDTHS if columns % width == 0), None)
