@@ -245,7 +245,7 @@ class _Kernel:
             plgpu.wait_smem_to_gmem(0)
 
     def _product(self, tile: _Tile, accumulator: Any) -> Array:
-        ring, (left_axis, right_axis, _) = self.scratch, self.layout
+        ring, left_axis, right_axis = self.scratch, self.layout.left_axis, self.layout.right_axis
         my_rows = _oriented(slice(None), pl.ds(lax.axis_index(_GROUPS) * GROUP_ROWS, GROUP_ROWS), left_axis)
 
         def release(k: Array) -> None:
