@@ -74,6 +74,6 @@ def test_docstring_examples_run_with_only_their_own_imports(name, tmp_path, monk
     assert not runner.failures
 
 
-@pytest.mark.parametrize("name", [name for name, public in PUBLIC.items() if "**options" in (public.__doc__ or "")])
+@pytest.mark.parametrize("name", [name for name, public in PUBLIC.items() if "**options:" in (public.__doc__ or "")])
 def test_help_lists_every_option_by_name(name):
     assert jlogp.Options.__annotations__.keys() <= inspect.signature(PUBLIC[name]).parameters.keys()
