@@ -100,8 +100,9 @@ class Formula:
                 if isinstance(source.value.atom, Literal):
                     return jnp.full(product.shape, source.value.constant, value.dtype)
                 return jnp.broadcast_to(vectors[self.sources.index(source)], product.shape).astype(value.dtype)
-            if value.eqn is None:
+            if value == self._product:
                 return product
+            assert value.eqn is not None
             operands = [compute(operand.inlined()) for operand in value.operands]
             if _rounds_to_bfloat16(value):  # Mosaic has no `reduce_precision`. Unlike XLA, it keeps a pair of casts.
                 return operands[0].astype(jnp.bfloat16).astype(jnp.float32)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jlogp._backends.formula import Formula
+from jlogp._logits.heads import parts
 from jlogp._sweep.batch import Batch
 from jlogp._sweep.spec import Spec
 
@@ -27,4 +28,6 @@ def kernel_obstacle(spec: Spec, batch: Batch, supported: frozenset[str]) -> str 
         return f"the hidden states and the head must be bfloat16, but are {' and '.join(sorted(dtypes))}"
     if not pairs[0].left.shape[1]:
         return "the hidden size is 0"
+    if any(role.tokens and role.vocab for _, role in parts(head)):
+        return "the head combines its logits with another array of their size"
     return Formula(head).obstacle(supported)

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jlogp._base.axes import axes_size
 from jlogp._logits.heads import Role, map_parts, parts
 from jlogp._sweep.batch import Batch, Inputs
-from jlogp._sweep.spec import Spec
+from jlogp._sweep.spec import Kept, Spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +127,7 @@ def _batch(primitive: Primitive, leaves: Sequence[Array], dims: Sequence[int | N
     can_fold = all(
         role.tokens if i in mapped else role.vocab is None or not role.tokens for i, role in enumerate(roles)
     )
+    can_fold &= not isinstance(call.unflatten(leaves)[-1], Kept)  # Kept tiles hold one example's rows.
     if can_fold and all(role.tokens for _, role in parts(call.like)):
         results = _fold(primitive, call, size, leaves, mapped, roles)
     else:

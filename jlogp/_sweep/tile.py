@@ -179,8 +179,9 @@ def _times_matrix(pair: Factors, d_product: Array, padding: Padding | None, dtyp
     def by_windows() -> Array:
         return lax.fori_loop(0, -(-columns // width), add_window, jnp.zeros(pair.left.shape, dtype))
 
-    is_finite = jnp.isfinite(lax.slice_in_dim(pair.right, padding.start, None, axis=axis)).all()
-    return lax.cond(is_finite, whole, by_windows)
+    # The very largest f32 numbers become infinite when an accelerator rounds them for its matmul.
+    magnitudes = jnp.abs(lax.slice_in_dim(pair.right, padding.start, None, axis=axis).astype(dtype))
+    return lax.cond((magnitudes < 2.0**127).all(), whole, by_windows)
 
 
 def push_forward(spec: Spec, tile: Batch) -> Summary:

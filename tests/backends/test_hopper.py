@@ -159,6 +159,22 @@ def test_hard_rows(wrt, scratch):
     assert not any(np.any(np.float32(x)) for x in jax.tree.leaves(run(zeros, labels, mask & False)))
 
 
+def test_a_tiny_temperature_leaves_the_gradient_finite():
+    logits = lambda w: jlogp.lazy_logits(jnp.ones((2, 64), jnp.bfloat16), embedding=w)
+    total = lambda w: jlogp.token_loss(lambda s: s.logprobs, logits(w), [0, 0], temperature=1e-25, **KERNEL)[0]
+    gradient = jax.jit(jax.grad(total))(jnp.zeros((64, 64), jnp.bfloat16))
+    np.testing.assert_allclose(np.float32(gradient[:, 0]), 2e25 * ((np.arange(64) == 0) - 1 / 64), rtol=2**-6)
+
+
+def test_one_row_of_a_second_array_of_logits_is_not_taken_for_a_bias():
+    problem = Bf16Problem("kernel", tokens=(2,), columns=64)
+    params, mesh = problem.params(), jax.make_mesh((2,), ("dp",))
+    hidden, offsets = jax.device_put((params["hidden"], np.ones((2, 64), np.float32)), jax.NamedSharding(mesh, P("dp")))
+    model = lambda h, offsets: jnp.dot(h, params["matrix"], preferred_element_type=jnp.float32) + offsets
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="another array of their size"):
+        jlogp.token_logprobs(jlogp.defer(model)(hidden, offsets), problem.labels, **KERNEL)
+
+
 def test_bits_depend_on_neither_the_gradient_nor_the_mask(monkeypatch):
     def exp(x):
         """The interpreter compiles for the CPU, where a fused `exp` and sum change bits with their company."""

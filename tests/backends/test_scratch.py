@@ -37,6 +37,14 @@ def test_gradients_from_kept_tiles(problem, platform):
     check_stats(problem, implementation=OnlyKeptTiles(tiny(4, 16, platform).budget, True), **ROOMY)
 
 
+def test_several_cotangents_share_the_kept_tiles():
+    problem = Problem("kernel", (3,), columns=200)  # So many ids a row that a frozen head keeps no Jacobian.
+    params, ids = problem.params(), np.abs(problem.ids(70))
+    ours = lambda h: jlogp.gather_logprobs(problem.logits(params | {"hidden": h}), ids, **ROOMY).sum(1)
+    plain = lambda h: jnp.take_along_axis(jax.nn.log_softmax(h @ params["matrix"]), ids, 1).sum(1)
+    np.testing.assert_allclose(*(jax.jit(jax.jacrev(fn))(params["hidden"]) for fn in (ours, plain)), atol=1e-4)
+
+
 def test_kept_tiles_do_not_change_the_bits():
     problem = Problem("embedding", (300,), 64, 20_000, masked=True)
     params = problem.params()

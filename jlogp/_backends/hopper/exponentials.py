@@ -49,12 +49,13 @@ def write(tiling: Tiling, spec: Spec, rows: Batch, height: Array | int) -> tuple
     sample, _ = rows.window(0, SPAN)
     (logits,) = final_logits(sample, multiply(sample))
     guess = (logits if rows.ids is None else picks.ban(logits, rows.ids)).max(axis=1)  # The peak leaves out the label.
-    origin = jnp.where(jnp.isfinite(guess), guess, 0) + REACH - 1
+    inverse = jnp.ones_like(guess) if rows.tokens.temperature is None else 1 / rows.tokens.temperature
+    # The peak is never below the guess, so the origin goes above it, unless a huge `1 / T` would then overflow.
+    origin = jnp.where(jnp.isfinite(guess), guess, 0) + jnp.where(inverse < 2.0**20, REACH - 1, 0)
     matrix, slope = lax.empty((rows.rows, rows.columns), jnp.bfloat16), None if rows.ids is None else origin
     first = True, origin, epilogues.Written(empty_summary(spec, rows, rows.rows), matrix, slope)
     _, origin, (summary, matrix, slope) = lax.while_loop(lambda state: state[0], attempt, first)
-    (peak, total, _), temperature = summary.moments[0], rows.tokens.temperature
-    inverse = 1 if temperature is None else 1 / temperature
+    peak, total, _ = summary.moments[0]
     factor = jnp.where(total == 0, 1, jnp.exp(origin - peak)) * inverse
     return summary, Exponentials(matrix, factor, None if slope is None else slope * inverse)
 
