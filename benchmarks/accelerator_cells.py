@@ -117,12 +117,12 @@ OTHERS = {
     "defer, token_loss": Cell(partial(_loss, _deferred, 0), _plain_logprobs, (0, 1), 3),
     "entropy": Cell(_entropy, _plain_entropy),
     "token_loss with entropy": Cell(partial(_loss, _lazy, 0.1), _plain_entropy_loss, (0, 1), 3),
+}
+# No kernel takes these. A decoding step counts no matmuls, and its random results are not compared.
+WHOLE_ROWS = {
     "KL": Cell(_kl, _plain_kl, (), 2),
     "KL, frozen": Cell(_kl, _plain_kl, (0,), 3),
     "top 20": Cell(_top, _plain_top),
-}
-# The two ways draw different tokens, so their results are not compared.
-DECODING = {
     "decode": Cell(partial(_decode, None), partial(_plain_decode, None), matmuls=0),
     "decode, top_k 50": Cell(partial(_decode, 50), partial(_plain_decode, 50), matmuls=0),
 }

@@ -75,10 +75,10 @@ def _all_jobs(setup: Setup) -> dict[str, Callable[[], Iterator[dict]]]:
     found |= {f"check/{name}": functools.partial(_check, setup, name) for name in (setup.kernel, "xla") if name}
     found["check/functions"] = functools.partial(_check_functions, setup)
     found["limits"] = functools.partial(_limits, setup)
-    named = {"jlogp": None, "xla": "xla"} if setup.kernel == "mosaic_gpu" else {"jlogp": None}
-    named |= {"mosaic_tpu": "mosaic_tpu"} if setup.kernel == "mosaic_tpu" else {}
+    named = {"jlogp": None} | ({setup.kernel: setup.kernel} if setup.kernel and not setup.tiny else {})
     found["time/main"] = functools.partial(_time, setup, cells.MAIN, named, in_detail=True)
-    found["time/others"] = functools.partial(_time, setup, cells.OTHERS | cells.DECODING, {"jlogp": None})
+    found["time/others"] = functools.partial(_time, setup, cells.OTHERS, named)
+    found["time/rows"] = functools.partial(_time, setup, cells.WHOLE_ROWS, {"jlogp": None})
     found["time/array"] = functools.partial(_time_array, setup)
     found["compile"] = functools.partial(_time_compiling, setup)
     return found
@@ -133,7 +133,7 @@ def _time(setup: Setup, chosen: dict[str, Cell], named: dict[str, Any], in_detai
         ours = {way: start(functools.partial(cell.ours, implementation=x), cell.wrt) for way, x in named.items()}
         ways = {way: (future, arguments) for way, future in {"plain": start(cell.plain, cell.wrt), **ours}.items()}
         if in_detail:
-            ways["jlogp, half masked"] = ours["jlogp"], (*setup.inputs, setup.mask("half"))
+            ways |= {f"{way}, half masked": (x, (*setup.inputs, setup.mask("half"))) for way, x in ours.items()}
             ways["chunks"] = start(cell.plain, cell.wrt, CHUNK_ROWS), arguments
         races[name] = ways, {"work": cell.matmuls, "unit": "matmul"}
     return _race(races)

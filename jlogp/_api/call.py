@@ -30,8 +30,6 @@ from jlogp._sweep.sweeper import COLDEST, Sweeper
 
 IMPLEMENTATIONS = ("xla", "mosaic_gpu", "mosaic_tpu")
 LEAST_SCRATCH = 2**24
-# The releases of jax on which the Hopper kernel is the default. Pallas changes from one to the next.
-KERNEL_RELEASES = (0, 11, 2), (0, 12, 2)
 MOST_TOKENS = 2**31 - 2**16  # Rows and columns are indexed in int32.
 
 
@@ -227,10 +225,10 @@ def _shown_axes(heads: tuple[Head, ...], logits: Iterable[Any]) -> Axes:
 
 def _backend(implementation: str | Backend | None) -> Xla:
     """Tests and benchmarks pass a back end itself, with tile sizes of their own."""
-    if implementation == "mosaic_gpu" or (implementation is None and _has_hopper()):
+    if implementation == "mosaic_gpu":
         from jlogp._backends.hopper.sweeps import Hopper  # It imports Pallas, which is slow.
 
-        return Hopper(is_default=implementation is None)
+        return Hopper()
     if implementation in (None, "xla"):
         return Xla(plan.for_platform(jax.default_backend()))
     if implementation == "mosaic_tpu":
@@ -240,11 +238,6 @@ def _backend(implementation: str | Backend | None) -> Xla:
     if not isinstance(implementation, Xla):
         raise ValueError(f"implementation must be None or one of {IMPLEMENTATIONS}, but is {implementation!r}")
     return implementation
-
-
-def _has_hopper() -> bool:
-    is_hopper = all(getattr(device, "compute_capability", None) == "9.0" for device in jax.local_devices())
-    return is_hopper and KERNEL_RELEASES[0] <= jax.__version_info__ <= KERNEL_RELEASES[1]
 
 
 def _scratch_bytes(options: Options) -> int | None:

@@ -80,8 +80,7 @@ def _refuse_second_derivative(primals: Any, tangents: Any, *, call: Call) -> Any
 
 
 def _lower(body: Callable[..., Any], platform: str | None, context: Any, *operands: Any, call: Call) -> Any:
-    is_partitioned = getattr(context.module_context.axis_context, "num_devices", 1) > 1
-    spec = call.spec.replace(backend=call.spec.backend.on(platform or "another platform", is_partitioned))
+    spec = call.spec.replace(backend=call.spec.backend.on(platform or "another platform"))
 
     def run(like: Any, *leaves: Array) -> list[Array]:
         batch, *others = call.unflatten(leaves)

@@ -125,11 +125,8 @@ class Backend(Protocol):
     def function_rows(self, columns: int) -> int:
         """How many rows of a head function's logits one device may hold at a time."""
 
-    def on(self, platform: str, is_partitioned: bool) -> "Backend":
-        """The back end for the platform that the program is lowered for, with that platform's tile sizes.
-
-        `is_partitioned` says that the compiler will split the sweep over devices, as no `shard_map` has done so.
-        """
+    def on(self, platform: str) -> "Backend":
+        """Itself, with the tile sizes for the platform that the program is lowered for."""
 
     def forward(self, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[Summary, Jacobian]:
         """Each row's summary, and the derivatives of its sums."""

@@ -11,7 +11,6 @@ import pytest
 
 import jlogp
 from jlogp import reference, rl
-from jlogp._api import call
 
 TOKENS, WIDTH, VOCAB = (2, 512), 256, 151_936
 HAS_KERNEL = jax.__version_info__ >= (0, 11, 2)
@@ -134,15 +133,6 @@ def test_a_support_is_replayed_by_the_samplers_matmul_if_that_rounds(dtype, prec
         program = traced(lambda h, w: CALLS["support"](logits("kernel", h, w)), (), dtype)
     for text in lowered(program):
         assert bool(re.search(rf"dot_general.*-> tensor<\d+x{VOCAB}xf32>", text)) == is_whole
-
-
-@needs_kernel
-@pytest.mark.parametrize("name", ["token_logprobs", "top_logprobs"])
-def test_on_a_hopper_the_default_is_the_kernel_where_it_can_run(name, monkeypatch):
-    monkeypatch.setattr(call, "_has_hopper", lambda: True)
-    program = traced(lambda h, w: CALLS[name](jlogp.defer(lambda x: 30 * jnp.tanh(x @ w / 30))(h), scratch_bytes=2**32))
-    has_kernel = ["mosaic_gpu" in text for text in lowered(program, ["cuda", "cpu"])]
-    assert has_kernel == [name == "token_logprobs", False]
 
 
 @needs_kernel

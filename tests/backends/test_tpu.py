@@ -39,7 +39,7 @@ def interpreted(kernel, *, out_shape, grid_spec, **options):
 
 
 class Interpreted(MosaicTpu):
-    def on(self, platform, is_partitioned):
+    def on(self, platform):
         return self
 
 

@@ -30,7 +30,17 @@ def test_a_job_past_its_limit_is_reported(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "job", ["check/xla", "check/mosaic_gpu", "check/functions", "time/main", "time/others", "time/array", "compile"]
+    "job",
+    [
+        "check/xla",
+        "check/mosaic_gpu",
+        "check/functions",
+        "time/main",
+        "time/others",
+        "time/rows",
+        "time/array",
+        "compile",
+    ],
 )
 def test_every_kind_of_job(job):
     if "mosaic_gpu" in job and jax.__version_info__ < (0, 11, 2):

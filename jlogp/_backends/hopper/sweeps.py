@@ -31,37 +31,29 @@ from jlogp._sweep.batch import Batch, Inputs
 from jlogp._sweep.spec import Jacobian, Kept, Spec, Summary
 from jlogp._sweep.tile import empty_summary, pull_back_factors, pull_back_matmul, with_loss
 
-SMALLEST_HEAD = 2**22  # In elements. Below this, the kernel takes longer to compile than it could ever save.
-
 
 @dataclasses.dataclass(frozen=True)
 class Hopper(Xla):
-    """A `Backend`. If it is the default, it leaves to XLA what it cannot run. If it was named, it raises instead."""
+    """A `Backend`. Forward mode, and the gradients of anything but the matmul's operands, stay with XLA."""
 
     budget: plan.Budget = plan.GPU
     tiling: Tiling = Tiling()  # noqa: RUF009
-    is_default: bool = False
 
     def check(self, spec: Spec, batch: Batch) -> None:
-        if not self.is_default and (cause := _obstacle(spec, batch)):
+        if cause := _obstacle(spec, batch):
             raise ValueError(f'implementation="mosaic_gpu" cannot run this call: {cause}. Leave it out to use XLA.')
 
-    def on(self, platform: str, is_partitioned: bool) -> Xla:
-        # The partitioner cannot split a kernel, so every device would run all of it.
-        if self.is_default and (platform != "cuda" or is_partitioned):
-            return Xla(scratch_bytes=self.scratch_bytes).on(platform, is_partitioned)
+    def on(self, platform: str) -> Xla:
         if platform != "cuda" and not self.tiling.interpret:
             raise ValueError(
                 f'implementation="mosaic_gpu" needs a Hopper GPU, but the program is lowered for {platform}'
             )
-        return super().on("cuda", is_partitioned)
+        return super().on("cuda")
 
     def can_keep_jacobian(self, spec: Spec, batch: Batch, wanted: Inputs) -> bool:
-        return not self._takes(spec, batch) or _is_through_matmul(batch, wanted)
+        return _is_through_matmul(batch, wanted)
 
     def kept(self, spec: Spec, batch: Batch, wanted: Inputs, loss: Summary | None) -> Kept | None:
-        if not self._takes(spec, batch):
-            return super().kept(spec, batch, wanted, loss)
         if not _is_through_matmul(batch, wanted) or (loss is not None and loss.moments[0].weighted is not None):
             return None
         rows, columns = _round_up(batch.rows, self.tiling.rows), _round_up(batch.columns, SPAN)
@@ -75,9 +67,6 @@ class Hopper(Xla):
         return Kept(jax.ShapeDtypeStruct((batch.rows,), bool), tiles, has_logits=False) if fits else None
 
     def forward(self, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[Summary, Jacobian]:
-        if not self._takes(spec, batch):
-            return super().forward(spec, batch, zeros)
-
         def block(rows: Batch, carry: None) -> tuple[tuple[Summary, list[Array]], None]:
             height = rows.live.sum()
             if not zeros:
@@ -91,8 +80,6 @@ class Hopper(Xla):
         return summary, {key: _pull_back(batch, zeros[key], x, None) for key, x in zip(zeros, d_left, strict=True)}
 
     def keep(self, spec: Spec, batch: Batch, zeros: Kept) -> tuple[Summary, Kept]:
-        if zeros.has_logits:
-            return super().keep(spec, batch, zeros)
         order = live_blocks(batch.live, len(zeros.tiles.matrix))
         rows = _for_kernel(batch).take_rows(order.rows[0])
         summary, tiles = exponentials.write(self.tiling, spec, rows, _height(batch.live))
@@ -100,9 +87,9 @@ class Hopper(Xla):
         return jax.tree.map(restore, summary, empty_summary(spec, batch, 1)), Kept(batch.live, tiles, has_logits=False)
 
     def backward(self, spec: Spec, batch: Batch, zeros: Inputs, kept: Kept | None) -> Inputs:
-        if kept is not None and not kept.has_logits:
+        if kept is not None:
             return self._from_exponentials(batch, zeros, kept)
-        if kept is not None or not self._takes(spec, batch) or not _is_through_matmul(batch, zeros):
+        if not _is_through_matmul(batch, zeros):
             return super().backward(spec, batch, zeros, kept)
 
         def gradients(tile: Batch) -> Inputs:
@@ -115,8 +102,6 @@ class Hopper(Xla):
         return walk_back(lambda tile: gradients(tile.without_padding()), batch, zeros, tiles)
 
     def fused(self, spec: Spec, batch: Batch, zeros: Inputs) -> tuple[Summary, Inputs]:
-        if not self._takes(spec, batch):
-            return super().fused(spec, batch, zeros)
         blank = empty_summary(spec, batch, batch.rows)
         cotangents = jax.eval_shape(spec.loss, blank, batch.tokens)  # type: ignore[arg-type]
         if cotangents.moments[0].weighted is not None or not _is_through_matmul(batch, zeros):
@@ -161,13 +146,6 @@ class Hopper(Xla):
             self.tiling, exponentials.weighted_left(rows, weights), matrix, height, dtype
         )
         return jax.tree.map(lambda x, like: x.astype(like.dtype), _pull_back(batch, zeros, d_left, d_right), zeros)
-
-    def _takes(self, spec: Spec, batch: Batch) -> bool:
-        """It does not depend on the number of rows, which `vmap` may change between tracing and lowering."""
-        if not self.is_default or _obstacle(spec, batch):
-            return not self.is_default
-        needed = 2 * self.tiling.rows * _row_bytes(batch, 2) + _copied_bytes(batch)
-        return _pair(batch.heads[0]).right.size >= SMALLEST_HEAD and needed <= (self.scratch_bytes or plan.GPU.scratch)
 
     def _block_rows(self, batch: Batch, logit_bytes: int, parts: int = 1) -> int:
         """Equal blocks that fit the scratch memory. Where ignored rows cost time, there are `parts` if rows allow."""

@@ -53,11 +53,11 @@ class MosaicTpu(Xla):
     def kept(self, spec: Spec, batch: Batch, wanted: Inputs, loss: Summary | None) -> None:
         """The kernel writes no tiles."""
 
-    def on(self, platform: str, is_partitioned: bool) -> Self:
+    def on(self, platform: str) -> Self:
         if platform != "tpu":
             _refuse(f"it needs a TPU, but the program is lowered for {platform}")
         vmem_bytes = pltpu.get_tpu_info().vmem_capacity_bytes
-        return dataclasses.replace(self, budget=super().on(platform, is_partitioned).budget, vmem_bytes=vmem_bytes)
+        return dataclasses.replace(self, budget=super().on(platform).budget, vmem_bytes=vmem_bytes)
 
     def forward(self, spec: Spec, batch: Batch, zeros: Jacobian) -> tuple[Summary, Jacobian]:
         (head,), temperature = batch.heads, batch.tokens.temperature

@@ -41,7 +41,7 @@ class Xla:
     def function_rows(self, columns: int) -> int:
         return max(self.budget.within(self.scratch_bytes).function_block // columns, 8)
 
-    def on(self, platform: str, is_partitioned: bool) -> "Xla":
+    def on(self, platform: str) -> "Xla":
         budget = self.budget if self.is_fixed else plan.for_platform(platform)
         return dataclasses.replace(self, budget=budget.within(self.scratch_bytes))
 
@@ -49,12 +49,10 @@ class Xla:
         return forward.forward(self.budget, spec, batch, zeros)
 
     def keep(self, spec: Spec, batch: Batch, zeros: Kept) -> tuple[Summary, Kept]:
-        if not zeros.has_logits:  # A kernel was to keep them, but the program is lowered for another platform.
-            return self.forward(spec, batch, {})[0], zeros
         return kept_tiles.keep(self.budget, spec, batch, zeros)
 
     def backward(self, spec: Spec, batch: Batch, zeros: Inputs, kept: Kept | None) -> Inputs:
-        if kept is not None and kept.has_logits:
+        if kept is not None:
             return kept_tiles.backward(self.budget, spec, batch, zeros, kept)
         return backward.backward(self.budget, spec, batch, zeros)
 
