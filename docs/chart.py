@@ -14,7 +14,7 @@ def main() -> None:
     table = re.search(r"(?:^\|.*\n)+", (HERE / "performance.md").read_text("utf-8"), re.MULTILINE)[0]
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
     names, places = [f"{row[0]}, {row[1]} live" for row in rows], np.arange(len(rows))
-    figure, axes = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, 2, figsize=(10, 4.4), sharey=True, layout="constrained")
     for axis, title, columns in zip(axes, ("Time, ms", "Scratch memory, MiB"), ((2, 4), (7, 8)), strict=True):
         for column, shift, colour, label in zip(
             columns, (-0.2, 0.2), (OURS, PEER), ("jlogp", "Fastest JAX peer"), strict=True
@@ -26,7 +26,7 @@ def main() -> None:
         axis.margins(x=0.12)
     axes[0].invert_yaxis()
     axes[0].legend(frameon=False)
-    figure.suptitle("1,024 tokens, D 896, V 151,936, bf16, on 2 CPU cores")
+    figure.suptitle("1,024 tokens, D 896, V 38,016, bf16, on 2 CPU cores")
     figure.savefig(HERE / "speed.png", dpi=110)
 
 

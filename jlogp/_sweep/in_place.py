@@ -13,8 +13,7 @@ CHEAP_COPY = 2**22  # An array of at most this many elements is not worth updati
 def rewrite_rows(fn: Callable[[Array, Cut], Array], x: Array, count: int) -> Array:
     """Replace `x` by `count` new rows. `fn(x, cut)` computes some of them, namely those that `cut` slices out.
 
-    XLA copies an array that changes between two loops, so a CPU rewrites a large one in place, from the last rows back.
-    On an accelerator the copy is faster than that loop.
+    XLA copies an array that changes between two loops, so a large one is rewritten in place, from the last rows back.
     """
     pieces = 1 if x.size <= CHEAP_COPY else max(n for n in range(1, 33) if count % n == 0)
 
@@ -28,4 +27,7 @@ def rewrite_rows(fn: Callable[[Array, Cut], Array], x: Array, count: int) -> Arr
     def in_pieces(x: Array) -> Array:
         return lax.scan(piece, x, jnp.arange(0, count, count // pieces), reverse=True)[0][:count]
 
-    return whole(x) if pieces == 1 or len(x) < count else lax.platform_dependent(x, cpu=in_pieces, default=whole)
+    if pieces == 1 or len(x) < count:
+        return whole(x)
+    # On an accelerator the loop's launches take longer than the copy, so there the array must be larger still.
+    return in_pieces(x) if x.size > 16 * CHEAP_COPY else lax.platform_dependent(x, cpu=in_pieces, default=whole)
