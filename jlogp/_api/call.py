@@ -64,7 +64,7 @@ class Options(TypedDict, total=False):
             pass, and a trained head takes three matmuls in place of four. The default is 128 MiB on a CPU and 1 GiB on
             an accelerator, and keeps nothing; `token_loss` then takes what its three matmuls need.
         implementation: The back end: `"xla"`, `"mosaic_gpu"` for a Hopper GPU, or `"mosaic_tpu"`. One that you name
-            either runs or raises an error. By default it is the fastest that has been verified on the hardware.
+            either runs or raises an error. The default is `"xla"`, since neither kernel has run on its hardware.
 
     Examples:
         >>> import jax.numpy as jnp, jlogp
