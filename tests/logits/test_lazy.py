@@ -43,7 +43,7 @@ def test_what_stays_lazy(use):
         lambda z: z[..., None],
         lambda z: z.reshape(2, -1),
         lambda z: (1 + z).argmax(-1),
-        lambda z: 2 * (z[0] == z) + (z != z[1]),
+        lambda z: 4 * (z == jnp.asarray(z)) + 2 * (z == 0.5) + (z != jnp.asarray(z)),
         jnp.asarray,
     ],
 )
