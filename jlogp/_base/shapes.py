@@ -76,6 +76,10 @@ def per_token(x: ArrayLike, shape: Shape) -> Array:
     return jnp.broadcast_to(lax.expand_dims(x, range(x.ndim, len(shape))), (*shape, *x.shape[len(shape) :]))
 
 
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def where_rows(keep: Array, x: Array, otherwise: ArrayLike) -> Array:
     """`jnp.where` for a condition that has only the leading axes of `x`."""
     return jnp.where(lax.expand_dims(keep, range(keep.ndim, x.ndim)), x, jnp.asarray(otherwise, x.dtype))

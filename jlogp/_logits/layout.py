@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from jlogp._base.shapes import round_up
+
 PADDING_MULTIPLE = 64
 
 
@@ -54,9 +56,9 @@ class VocabLayout:
             if operator.index(getattr(self, name)) < least:
                 raise ValueError(f"{name} must be at least {least}, but is {getattr(self, name)}")
         if self.padded_size is None:
-            padded = _round_up(self.base_size, self._multiple) + _round_up(self.added_size, self._multiple)
+            padded = round_up(self.base_size, self._multiple) + round_up(self.added_size, self._multiple)
             object.__setattr__(self, "padded_size", padded)
-        least = _round_up(self.base_size, self.num_shards) + _round_up(self.added_size, self.num_shards)
+        least = round_up(self.base_size, self.num_shards) + round_up(self.added_size, self.num_shards)
         if self.columns % self.num_shards or self.columns < least:
             raise ValueError(
                 f"padded_size must be a multiple of num_shards ({self.num_shards}) and at least {least} to hold "
@@ -77,10 +79,10 @@ class VocabLayout:
     @functools.cached_property
     def token_ids(self) -> NDArray[np.int32]:
         """The token id in each column, `[padded_size]`, shard after shard. Padding has -1."""
-        base = _round_up(self.base_size, self._multiple)
+        base = round_up(self.base_size, self._multiple)
         added = self.columns - base
         if added < self.added_size:
-            base, added = _round_up(self.base_size, self.num_shards), _round_up(self.added_size, self.num_shards)
+            base, added = round_up(self.base_size, self.num_shards), round_up(self.added_size, self.num_shards)
         parts = (0, self.base_size, base), (self.base_size, self.size, added), (0, 0, self.columns - base - added)
         ids = (np.pad(np.arange(start, stop), (0, n - stop + start), constant_values=-1) for start, stop, n in parts)
         return _frozen(np.hstack([part.reshape(self.num_shards, -1) for part in ids]).ravel())
@@ -93,10 +95,6 @@ class VocabLayout:
     @property
     def _multiple(self) -> int:
         return math.lcm(PADDING_MULTIPLE, self.num_shards)
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def _frozen(array: NDArray) -> NDArray[np.int32]:

@@ -117,9 +117,9 @@ class Batch:
         if (padding := self.padding) is None:
             return self
         in_place &= padding.start is not None and self.tangents is None
-        pairs = [pair for head in self.heads if in_place and not head.derives_matrix for pair in head.factors()]
+        in_place &= not any(head.derives_matrix for head in self.heads)
+        pairs = [pair for head in self.heads for pair in head.factors()] if in_place else []
         sizes = {pair.right.size for pair in pairs if pair.right.size > CHEAP_COPY}
-        sizes = set() if any(head.derives_matrix for head in self.heads) else sizes
 
         def clear(x: Array, role: Role) -> Array:
             stays = role.tokens or role.vocab is None or x.size in sizes

@@ -25,7 +25,7 @@ from jlogp._backends.xla import Xla, fused, plan
 from jlogp._backends.xla.backward import walk_back
 from jlogp._backends.xla.rows import live_blocks, map_rows, to_token_order
 from jlogp._backends.xla.walk import split, zero_sums
-from jlogp._base.shapes import where_rows
+from jlogp._base.shapes import round_up, where_rows
 from jlogp._logits.heads import Factors, Head, combine, map_parts, parts
 from jlogp._sweep.batch import Batch, Inputs
 from jlogp._sweep.spec import Jacobian, Kept, Spec, Summary
@@ -56,7 +56,7 @@ class Hopper(Xla):
     def kept(self, spec: Spec, batch: Batch, wanted: Inputs, loss: Summary | None) -> Kept | None:
         if not _is_through_matmul(batch, wanted) or (loss is not None and loss.moments[0].weighted is not None):
             return None
-        rows, columns = _round_up(batch.rows, self.tiling.rows), _round_up(batch.columns, SPAN)
+        rows, columns = round_up(batch.rows, self.tiling.rows), round_up(batch.columns, SPAN)
         room = self.scratch_bytes or 0
         if loss is not None and self.scratch_bytes is None:  # What `fused` would take.
             room = plan.summed_bytes(wanted) + self.budget.scratch // 2
@@ -117,7 +117,7 @@ class Hopper(Xla):
             return (summary, d_left), total + d_right
 
         prepared = _for_kernel(batch)
-        (pair,), size = zero_sums(prepared.heads[0].factors(), batch.dtype), self._block_rows(batch, 2, parts=4)
+        (pair,), size = zero_sums(prepared.heads[0].factors(), batch.dtype), self._block_rows(batch, 2, least_blocks=4)
         (summary, d_left), d_right = map_rows(block, prepared, size, (blank, pair.left), pair.right, compact=True)
         return summary, _pull_back(batch, zeros, d_left, d_right)
 
@@ -129,7 +129,7 @@ class Hopper(Xla):
             )
             return (summary, d_own), sums
 
-        (own, shared), size = split(zeros), self._block_rows(batch, 6, parts=4)
+        (own, shared), size = split(zeros), self._block_rows(batch, 6, least_blocks=4)
         blank = empty_summary(spec, batch, batch.rows), own
         (summary, d_own), d_shared = map_rows(block, batch, size, blank, shared, compact=True)
         return summary, combine(d_own, d_shared)
@@ -147,12 +147,12 @@ class Hopper(Xla):
         )
         return jax.tree.map(lambda x, like: x.astype(like.dtype), _pull_back(batch, zeros, d_left, d_right), zeros)
 
-    def _block_rows(self, batch: Batch, logit_bytes: int, parts: int = 1) -> int:
-        """Equal blocks that fit the scratch memory. Where ignored rows cost time, there are `parts` if rows allow."""
+    def _block_rows(self, batch: Batch, logit_bytes: int, least_blocks: int = 1) -> int:
+        """Equal blocks that fit the scratch memory. A large batch gets `least_blocks`, so that a mask skips some."""
         room = self.budget.scratch * 7 // 8 - _copied_bytes(batch)
-        most = min(room // _row_bytes(batch, logit_bytes), max(batch.rows // parts, self.budget.rows[1]))
+        most = min(room // _row_bytes(batch, logit_bytes), max(batch.rows // least_blocks, self.budget.rows[1]))
         blocks = -(-batch.rows // max(most // self.tiling.rows * self.tiling.rows, self.tiling.rows))
-        return _round_up(-(-batch.rows // blocks), self.tiling.rows)
+        return round_up(-(-batch.rows // blocks), self.tiling.rows)
 
 
 def _obstacle(spec: Spec, batch: Batch) -> str | None:
@@ -210,7 +210,3 @@ def _row_bytes(batch: Batch, logit_bytes: int) -> int:
 def _copied_bytes(batch: Batch) -> int:
     is_copied = batch.heads[0].derives_matrix or batch.columns % SPAN
     return 2 * _pair(batch.heads[0]).right.size if is_copied else 0
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

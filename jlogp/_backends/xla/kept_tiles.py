@@ -6,6 +6,7 @@ from jlogp._backends.xla.backward import add_to_rows
 from jlogp._backends.xla.forward import absorb, forward_tiles
 from jlogp._backends.xla.plan import Budget, tiles
 from jlogp._backends.xla.walk import Place, columns_then_rows, products_of, split
+from jlogp._base.shapes import round_up
 from jlogp._logits.heads import combine
 from jlogp._sweep.batch import Batch, Inputs
 from jlogp._sweep.spec import Kept, Spec, Summary
@@ -20,7 +21,7 @@ def keep(budget: Budget, spec: Spec, batch: Batch, zeros: Kept) -> tuple[Summary
 
     plan, blank = forward_tiles(budget, spec, batch), empty_summary(spec, batch, batch.rows)
     kept = lax.empty(zeros.tiles.shape, zeros.tiles.dtype)
-    assert -(-batch.rows // plan.rows) * plan.rows <= len(kept)
+    assert round_up(batch.rows, plan.rows) <= len(kept)
     summary, _, kept = columns_then_rows(step, batch, plan, blank, None, kept)
     return summary, Kept(batch.live, kept, has_logits=True)
 
@@ -28,7 +29,7 @@ def keep(budget: Budget, spec: Spec, batch: Batch, zeros: Kept) -> tuple[Summary
 def backward(budget: Budget, spec: Spec, batch: Batch, zeros: Inputs, kept: Kept) -> Inputs:
     """Its blocks may reach rows that the forward pass did not write. Those are not live, and so add nothing."""
     plan = tiles(budget, batch, head_grad=True)
-    assert -(-batch.rows // plan.rows) * plan.rows <= len(kept.tiles)
+    assert round_up(batch.rows, plan.rows) <= len(kept.tiles)
 
     def step(tile: Batch, sums: Inputs, place: Place, _: None) -> tuple[Inputs, Inputs, None]:
         products = with_product(tile, lax.dynamic_slice(kept.tiles, place, (tile.rows, tile.columns)))
